@@ -1,0 +1,33 @@
+"""Checks of plain arguments, with messages that name the remedy."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+
+def count(name: str, value: Any, remedy: str = "", *, minimum: int = 1) -> int:
+    """Returns `value` as an int, if it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(
+            f"`{name}` must be a whole number of at least {minimum}, got {value!r}. {remedy}".strip()
+        )
+    return int(value)
+
+
+def number(name: str, value: Any, remedy: str = "", *, maximum: float = math.inf) -> float:
+    """Returns `value` as a float, if it is finite and between 0 and `maximum`."""
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_real and math.isfinite(value) and 0 <= value <= maximum):
+        bounds = "of at least 0" if maximum == math.inf else f"from 0 to {maximum:g}"
+        raise ValueError(
+            f"`{name}` must be a finite number {bounds}, got {value!r}. {remedy}".strip()
+        )
+    return float(value)
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    """Returns `value`, if it is one of `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"`{name}` must be one of {list(options)}, got {value!r}.")
+    return value

@@ -1,0 +1,65 @@
+"""Networks that train in minutes on a CPU."""
+
+from collections.abc import Sequence
+
+import keras
+from keras import layers
+
+from keras_kcm.applications import blocks
+
+
+def small(
+    input_shape: Sequence[int] = (32, 32, 3),
+    num_classes: int = 10,
+    *,
+    mean: blocks.Channels = None,
+    std: blocks.Channels = None,
+    synchronized: bool = False,
+) -> keras.Model:
+    """A residual convnet of half a million parameters that halves the image at once."""
+    inputs, x = blocks.image_input(input_shape, mean, std)
+    x = blocks.norm_relu(blocks.conv(x, 32, size=2, stride=2, dtype="float32"), synchronized)
+    for filters in (64, 128):
+        x = layers.MaxPooling2D(padding="same")(blocks.conv(x, filters))
+        x = blocks.norm_relu(x, synchronized)
+        y = blocks.norm_relu(blocks.conv(x, filters), synchronized)
+        x = layers.Add()([x, blocks.norm_relu(blocks.conv(y, filters), synchronized)])
+    return keras.Model(inputs, blocks.pooled_logits(x, num_classes), name="small")
+
+
+def cat_dog(
+    input_shape: Sequence[int] = (32, 32, 3),
+    num_classes: int = 1,
+    *,
+    mean: blocks.Channels = None,
+    std: blocks.Channels = None,
+    synchronized: bool = False,
+) -> keras.Model:
+    """The KCM paper's network for cats against dogs, with one output for a margin loss."""
+    inputs, x = blocks.image_input(input_shape, mean, std)
+    for filters in (32, 64):
+        first = {"dtype": "float32"} if filters == 32 else {}
+        x = blocks.norm_relu(blocks.conv(x, filters, 3, 1, **first), synchronized)
+        x = layers.MaxPooling2D()(blocks.norm_relu(blocks.conv(x, filters), synchronized))
+    x = blocks.norm_relu(blocks.conv(x, 64, padding="valid"), synchronized)
+    x = blocks.norm_relu(blocks.conv(x, 128, size=1), synchronized)
+    return keras.Model(inputs, blocks.pooled_logits(x, num_classes), name="cat_dog")
+
+
+def mlp(
+    input_shape: Sequence[int] = (2,),
+    num_classes: int = 1,
+    *,
+    hidden: Sequence[int] = (16, 16),
+    mean: blocks.Channels = None,
+    std: blocks.Channels = None,
+) -> keras.Model:
+    """A ReLU network; by default the KCM paper's 2-16-16-1 for the two moons."""
+    inputs = keras.Input(tuple(input_shape), name="input")
+    x = blocks.normalize(inputs, mean, std)
+    if len(input_shape) > 1:
+        x = layers.Flatten(dtype="float32")(x)
+    for index, units in enumerate(hidden):
+        name = "features" if index == len(hidden) - 1 else None
+        x = blocks.dense(x, units, activation="relu", name=name, dtype=None if index else "float32")
+    return keras.Model(inputs, blocks.logits(x, num_classes), name="mlp")

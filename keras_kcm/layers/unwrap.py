@@ -1,0 +1,19 @@
+"""Finds the smoothing layer of a model without importing the model's class."""
+
+from typing import Any
+
+from keras_kcm.layers.kernel_convoluted import KernelConvoluted
+
+
+def smoothing_layer(model: Any) -> KernelConvoluted | None:
+    """The layer of a `KCM`, a `KernelConvoluted` itself, and otherwise None."""
+    layer = getattr(model, "smoothed", model)
+    return layer if isinstance(layer, KernelConvoluted) else None
+
+
+def base_and_noise(model: Any, noise: Any = None) -> tuple[Any, Any]:
+    """`model` without its smoothing, and its noise unless `noise` overrides that."""
+    layer = smoothing_layer(model)
+    if layer is None:
+        return model, noise
+    return layer.layer, layer.noise if noise is None else noise

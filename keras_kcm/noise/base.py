@@ -1,0 +1,97 @@
+"""What every noise offers to the layers."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+Shape = Sequence[int | None]
+
+
+class Noise(abc.ABC):
+    """The base class of every noise. Use it in `isinstance` checks and annotations.
+
+    For a distribution that the package lacks, pass a TFP distribution as `noise=`: subclasses of
+    this class cannot be saved.
+    """
+
+    @property
+    def symmetric(self) -> bool:
+        """Whether u and -u have the same distribution."""
+        return True
+
+    def sample(self, shape: Any, seed: Any, dtype: str = "float32") -> tf.Tensor:
+        """Draws noise for `shape[0]` examples. The same seed gives the same draws.
+
+        Args:
+            shape: `(draws, *example_shape)`, as integers or scalar tensors.
+            seed: An integer, or an int32 tensor of shape `(2,)`.
+            dtype: `"float32"` or `"float64"`.
+        """
+        dtype = tf.as_dtype(dtype).name
+        if dtype not in ("float32", "float64"):
+            raise ValueError(
+                f"`dtype` must be 'float32' or 'float64', got {dtype!r}. "
+                "Narrower types round small noise away."
+            )
+        sizes = tf.unstack(shape) if tf.is_tensor(shape) else list(shape)
+        self._check_shape([tf.get_static_value(size) for size in sizes[1:]])
+        if isinstance(seed, int | np.integer):
+            seed = [int(seed) % 2**31, int(seed) // 2**31 % 2**31]
+        return self._sample(sizes, tf.cast(seed, tf.int32), dtype)
+
+    @abc.abstractmethod
+    def get_config(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON values."""
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """Rebuilds the noise from `get_config()`."""
+        return cls(**config)
+
+    @abc.abstractmethod
+    def _sample(self, shape: list[Any], seed: tf.Tensor, dtype: str) -> tf.Tensor: ...
+
+    @abc.abstractmethod
+    def _check_shape(self, example_shape: Shape) -> None:
+        """Raises unless the noise fits examples of this shape."""
+
+    @abc.abstractmethod
+    def _from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor:
+        """Maps `(draws, self._uniform_size(...))` uniform points to `(draws, *example_shape)`."""
+
+    def _uniform_size(self, example_shape: Sequence[int]) -> int:
+        return math.prod(example_shape)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Noise)
+            and type(other) is type(self)
+            and other.get_config() == self.get_config()
+        )
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(
+            f"{name}={value!r}" if np.size(value) <= 16 else f"{name}=<shape {np.shape(value)}>"
+            for name, value in self.get_config().items()
+        )
+        return f"{type(self).__name__}({arguments})"
+
+
+def check_broadcast(what: str, shape: Sequence[int], example_shape: Shape) -> None:
+    """Raises unless `shape` broadcasts to `example_shape` without enlarging it."""
+    aligned = zip(reversed(shape), reversed(example_shape), strict=False)
+    if len(shape) > len(example_shape) or any(
+        b is not None and a not in (1, b) for a, b in aligned
+    ):
+        example = tuple(None if size is None else int(size) for size in example_shape)
+        raise ValueError(
+            f"{what} has shape {tuple(shape)}, which does not broadcast to one example of shape "
+            f"{example}. Give one value, or one for each entry of the last axis."
+        )

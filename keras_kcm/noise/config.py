@@ -1,0 +1,86 @@
+"""Reading `noise=` arguments, and writing them to configs and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from keras_kcm.noise import distributions
+from keras_kcm.noise.adapter import FromDistribution
+from keras_kcm.noise.base import Noise
+
+# The only classes that a stored config can name.
+_CLASSES: dict[str, type[Noise]] = {
+    "Empirical": distributions.Empirical,
+    "Epanechnikov": distributions.Epanechnikov,
+    "FromDistribution": FromDistribution,
+    "Gaussian": distributions.Gaussian,
+    "Laplace": distributions.Laplace,
+    "Polynomial": distributions.Polynomial,
+    "TensorPolynomial": distributions.TensorPolynomial,
+    "Uniform": distributions.Uniform,
+}
+
+
+def as_noise(value: Any) -> Noise | None:
+    """Reads the noise of one input. A number is a Gaussian's scale; None or 0 is no noise."""
+    if isinstance(value, tfp.distributions.Distribution):
+        return FromDistribution(value)
+    if isinstance(value, int | float | np.number | np.ndarray) or tf.is_tensor(value):
+        try:
+            value = distributions.Gaussian(value)
+        except ValueError as error:
+            raise ValueError(f"`noise` is read as a Gaussian's scale, and {error}") from None
+    if isinstance(value, distributions.ScaledNoise) and not np.any(value.scale):
+        return None
+    if value is None or isinstance(value, Noise):
+        return value
+    raise TypeError(
+        f"`noise` must be a number, a `kcm.noise` object, a TFP distribution or None, got "
+        f"{value!r}. For a scale per feature, use `kcm.noise.Gaussian([...])`."
+    )
+
+
+def as_noises(value: Any) -> Any:
+    """Like `as_noise`, and also reads a dict or list with one noise per input."""
+    if isinstance(value, Mapping):
+        return {key: as_noises(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_noises(item) for item in value]
+    return as_noise(value)
+
+
+def serialize(noise: Any) -> Any:
+    """Describes what `as_noises` returned in JSON values."""
+    if noise is None:
+        return None
+    if isinstance(noise, Mapping):
+        return {"inputs": {key: serialize(item) for key, item in noise.items()}}
+    if isinstance(noise, list):
+        return [serialize(item) for item in noise]
+    name = type(noise).__name__
+    if _CLASSES.get(name) is not type(noise):
+        raise ValueError(
+            f"The noise {name} cannot be saved, as it is not one of {sorted(_CLASSES)}. "
+            "Express it as a TFP distribution."
+        )
+    return {"family": name, "parameters": noise.get_config()}
+
+
+def deserialize(config: Any) -> Any:
+    """The inverse of `serialize`. It imports nothing and calls nothing but noise constructors."""
+    if config is None:
+        return None
+    if isinstance(config, list):
+        return [deserialize(item) for item in config]
+    try:
+        if "inputs" in config:
+            return {key: deserialize(item) for key, item in config["inputs"].items()}
+        return _CLASSES[config["family"]].from_config(config["parameters"])
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"The noise config {str(config)[:200]} cannot be read ({error!r}). It may name only "
+            f"{sorted(_CLASSES)}; the file is damaged or was not written by keras_kcm."
+        ) from None
