@@ -1,0 +1,228 @@
+"""Reproducing kernels."""
+
+import abc
+import math
+import numbers
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_kcm.regression import _checks
+from keras_kcm.regression._forms import TILE, Form, Tangent
+from keras_kcm.regression._quadrature import MAX_SHAPE, Variance, matern_form
+
+_MAX_ENTRIES = 2**31
+
+
+class Kernel(abc.ABC):
+    """The type of every kernel: an immutable value that is called on two sets of rows.
+
+    It is public for annotations and `isinstance`, not for subclassing.
+    """
+
+    @abc.abstractmethod
+    def get_config(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON values."""
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Kernel":
+        """The inverse of `get_config`."""
+        return cls(**config)
+
+    @abc.abstractmethod
+    def _build(self, num_features: int) -> Form: ...
+
+    def _form(self, num_features: int) -> Form:
+        forms = vars(self).setdefault("_forms", {})
+        if num_features not in forms:
+            forms[num_features] = self._build(num_features)
+        return forms[num_features]
+
+    def _frozen(self, num_features: int) -> "Kernel":
+        """An equal kernel whose config does not rely on a random generator."""
+        return self
+
+    def __call__(self, x1: Any, x2: Any = None) -> Any:
+        """Returns the float64 matrix of kernel values.
+
+        Shapes: `(n1, D)` and `(n2, D)` give `(n1, n2)`; `x2` defaults to `x1`. Arrays give an
+        array of at most 2**31 entries. Tensors give a differentiable tensor, computed in one
+        piece, and work inside `tf.function`.
+        """
+        x2 = x1 if x2 is None else x2
+        as_tensor = tf.is_tensor(x1) or tf.is_tensor(x2)
+        x1, x2 = _rows("x1", x1), _rows("x2", x2)
+        if x1.shape[1] != x2.shape[1]:
+            raise ValueError(
+                f"`x1` has {x1.shape[1]} features and `x2` has {x2.shape[1]}; they must match."
+            )
+        form = self._form(x1.shape[1])
+        scale = math.exp(form.log_scale)
+        if as_tensor:
+            return scale * form.block(tf.convert_to_tensor(x1), tf.convert_to_tensor(x2))
+        entries = len(x1) * len(x2)
+        if entries > _MAX_ENTRIES:
+            raise ValueError(
+                f"A {len(x1):,} x {len(x2):,} kernel matrix needs {entries / 2**27:.0f} GiB; the "
+                "limit is 16 GiB. Call the kernel on blocks of rows, or fit a "
+                "`SmoothedKernelRegressor`, which does so."
+            )
+        result = np.empty((len(x1), len(x2)))
+        for start in range(0, len(x1) if entries else 0, TILE):
+            panel = form.matrix(x1[start : start + TILE], x2, form.worth_compiling(entries))
+            np.multiply(panel.numpy(), scale, out=result[start : start + TILE])
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_forms"}
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Kernel):
+            return NotImplemented
+        return type(other) is type(self) and other.get_config() == self.get_config()
+
+    def __hash__(self) -> int:
+        return hash((type(self), repr(self.get_config())))
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())
+        return f"{type(self).__name__}({arguments})"
+
+
+def _rows(name: str, x: Any) -> Any:
+    x = tf.cast(x, tf.float64) if tf.is_tensor(x) else _checks.finite_array(name, x)
+    if len(x.shape) != 2 or not x.shape[1]:
+        raise ValueError(
+            f"`{name}` must have shape (rows, features), got {tuple(x.shape)}. "
+            "For a single feature, use `x.reshape(-1, 1)`."
+        )
+    return x
+
+
+class ScaledKernel(Kernel):
+    """A kernel that divides each feature by a length scale."""
+
+    def __init__(self, length_scale: Any = 1.0) -> None:
+        try:
+            scale = np.array(length_scale, np.float64)
+        except (TypeError, ValueError):
+            scale = np.array(math.nan)
+        if scale.ndim > 1 or not scale.size or not (scale > 0).all():
+            raise ValueError(
+                "`length_scale` must be a number above 0, or one for each feature, "
+                f"got {length_scale!r}."
+            )
+        self._length_scale = scale
+
+    @property
+    def length_scale(self) -> float | np.ndarray:
+        """One length for all features, or one each. Infinity ignores a feature."""
+        return self._length_scale.copy() if self._length_scale.ndim else float(self._length_scale)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"length_scale": self._length_scale.tolist()}
+
+    def _inverse_scales(self, num_features: int) -> np.ndarray:
+        return 1 / _checks.per_feature("`length_scale`", self._length_scale, num_features)
+
+
+class StationaryKernel(ScaledKernel):
+    """A scale mixture of Gaussian bumps, whose smoothed limit is known."""
+
+    _nu = math.inf
+    _per_feature = False
+
+    def _build(self, num_features: int) -> Form:
+        return self._smoothed_form(Variance(math.inf, 0.0, False), np.zeros(num_features))
+
+    def _smoothed_form(self, noise: Variance, noise_scales: np.ndarray) -> Form:
+        variance = Variance(self._nu, 1.0, self._per_feature)
+        return matern_form(variance, self._inverse_scales(len(noise_scales)), noise, noise_scales)
+
+
+@keras.saving.register_keras_serializable(package="keras_kcm")
+class RBF(StationaryKernel):
+    """The Gaussian kernel `exp(-r^2 / 2)`, where `r = |(x - x') / length_scale|`.
+
+    scikit-learn's `gamma` is `1 / (2 length_scale^2)`.
+
+    >>> RBF(2.0)([[0.0]], [[0.0], [2.0]]).round(4)
+    array([[1.    , 0.6065]])
+    """
+
+
+class _OrderedKernel(StationaryKernel):
+    def __init__(self, length_scale: Any = 1.0, nu: float = 1.5) -> None:
+        super().__init__(length_scale)
+        if not isinstance(nu, numbers.Real) or not (0 < float(nu) <= MAX_SHAPE or nu == math.inf):
+            raise ValueError(
+                f"`nu` must be above 0 and at most {MAX_SHAPE:g}, or infinite, got {nu!r}. "
+                "The usual orders are 0.5, 1.5 and 2.5."
+            )
+        self._nu = float(nu)
+
+    @property
+    def nu(self) -> float:
+        """The order. Infinity gives the RBF."""
+        return self._nu
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "nu": self._nu}
+
+
+@keras.saving.register_keras_serializable(package="keras_kcm")
+class Matern(_OrderedKernel):
+    """The Matern kernel `2^(1 - nu) / Gamma(nu) z^nu K_nu(z)`, in scikit-learn's convention.
+
+    Here `z = sqrt(2 nu) |(x - x') / length_scale|`. Its space of functions is the Sobolev space
+    of order `nu + D / 2`. Orders 0.5, 1.5 and 2.5 use closed forms, all others a table.
+
+    >>> Matern(1.0, nu=0.5)([[0.0, 0.0]], [[0.6, 0.8]]).round(4)
+    array([[0.3679]])
+    """
+
+
+@keras.saving.register_keras_serializable(package="keras_kcm")
+class TensorMatern(_OrderedKernel):
+    """The product over features of one-dimensional `Matern` kernels.
+
+    Its space of functions is the mixed smooth Sobolev space of order `nu + 1 / 2`.
+
+    >>> TensorMatern(1.0, nu=0.5)([[0.0, 0.0]], [[0.6, 0.8]]).round(4)
+    array([[0.2466]])
+    """
+
+    _per_feature = True
+
+
+@keras.saving.register_keras_serializable(package="keras_kcm")
+class NeuralTangent(ScaledKernel):
+    """The neural tangent kernel of an infinitely wide two-layer ReLU network.
+
+    The network is `sqrt(2 / width) sum_r a_r relu(w_r . z)` with `z = (x / length_scale, bias)`,
+    standard normal weights and both layers trained. With `theta` the angle between `z` and `z'`,
+
+        K = |z| |z'| (sin(theta) + 2 (pi - theta) cos(theta)) / pi.
+
+    It is not stationary, so smoothing it needs `num_samples`.
+
+    >>> NeuralTangent()([[1.0]], [[1.0], [-1.0]]).round(4)
+    array([[4.    , 0.6366]])
+    """
+
+    def __init__(self, length_scale: Any = 1.0, bias: float = 1.0) -> None:
+        super().__init__(length_scale)
+        self._bias = 0.0 if bias == 0 else _checks.positive("bias", bias)
+
+    @property
+    def bias(self) -> float:
+        """The constant input that gives the first layer its biases; 0 for none."""
+        return self._bias
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "bias": self._bias}
+
+    def _build(self, num_features: int) -> Form:
+        return Tangent(self._inverse_scales(num_features), self._bias)
