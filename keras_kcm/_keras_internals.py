@@ -41,6 +41,11 @@ def enclosing_scope() -> keras.StatelessScope | None:
         return scope.original_scope
 
 
+def variable_index(optimizer: keras.Optimizer, variable: Any) -> int:
+    """Where an optimiser keeps a variable's state. Keras's own optimisers look it up this way."""
+    return optimizer._get_variable_index(variable)
+
+
 def throwaway_scope(values: Sequence[tuple[keras.Variable, Any]]) -> keras.StatelessScope:
     """A scope that discards updates and `add_loss` terms.
 

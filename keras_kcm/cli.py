@@ -1,0 +1,154 @@
+"""The `keras-kcm` command: argument parsing only."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import tensorflow as tf
+
+from keras_kcm._version import __version__
+from keras_kcm.experiments import commands, settings
+from keras_kcm.experiments.strategy import STRATEGIES
+from keras_kcm.experiments.tables import printable
+from keras_kcm.noise.sampling import SCHEMES
+
+__all__ = ["main"]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)} (see --help)\n")
+
+
+def _command(subparsers: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:
+    parser = subparsers.add_parser(
+        name,
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog=f"example:\n  keras-kcm {name} {example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(command=getattr(commands, name))
+    return parser
+
+
+def _options(parser: argparse.ArgumentParser, title: str) -> Any:
+    """Returns `add(flag, kind, help)`, where `kind` is a type or the choices."""
+    group = parser.add_argument_group(title)
+
+    def add(flag: str, kind: Any, help: str, **more: Any) -> None:
+        if kind is bool:
+            more = {"action": "store_true", **more}
+        elif callable(kind):
+            more = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind), **more}
+        else:
+            more = {"type": _word, "choices": list(kind), **more}
+        group.add_argument(flag, help=help, **more)
+
+    return add
+
+
+def _word(text: str) -> str:
+    return text.lower().replace("normalized", "normalised")
+
+
+def _add_training_options(parser: argparse.ArgumentParser) -> None:
+    add = _options(parser, "data")
+    sources = "digits (default), moons, a TFDS name, an .npz file or a folder of images by class"
+    add("--data", str, sources, default="digits")
+    add("--train-size", int, "use only the first N training examples")
+    add("--validation", float, "hold out this fraction of the training examples")
+    add("--image-size", int, "resize a folder's or a TFDS set's images to N x N (folders: 32)")
+    add("--pad", int, "pad by N and crop at random (at 32 pixels: 2 for small, else 4)")
+    add(
+        "--flip",
+        bool,
+        "mirror at random (colour images: on)",
+        action=argparse.BooleanOptionalAction,
+    )
+
+    add = _options(parser, "training")
+    add("--model", settings.MODELS, "default: small for images, mlp for tables")
+    add("--epochs", int, "default: 10 for images, 100 for tables")
+    add("--seed", int, "default: 0")
+    add("--batch-size", int, "over all replicas (default: 128; 32 below 2,000 examples)")
+    add("--optimizer", ("adamw", "sgd"), "adamw with a cosine (default), or the paper's sgd")
+    add("--learning-rate", float, "the peak rate (default: 0.005; tables 0.02; sgd 0.1)")
+    add("--weight-decay", float, "default: 0.05; tables 0; sgd 0.0001")
+    add("--precision", settings.PRECISIONS, "of training; the saved model is float32")
+
+    add = _options(parser, "smoothing, for the rules with KCM")
+    add("--noise", float, "the bandwidth h (default: 0.01 normalised; tables 0.1 normalised)")
+    add("--noise-units", settings.UNITS, "of --noise: pixels in [0, 1] (default) or normalised")
+    add("--noise-family", settings.NOISE_FAMILIES, "default: gaussian")
+    add("--num-samples", int, "draws per step (default: 1; tables 16)")
+    add("--gradient-samples", int, "back-propagate through only N of them")
+    add("--inference-samples", int, "draws at inference (default: --num-samples, made even)")
+    add("--sampling", SCHEMES, "default: iid")
+    add("--share-noise", bool, "one set of draws for the whole batch")
+    add("--inference", ("fixed", "random"), "stored offsets (default) or fresh draws")
+    add("--chunk-size", int, "draws per pass where no gradient is needed")
+
+    add = _options(parser, "mixing, for the rules with Mixup")
+    add("--alpha", float, "the Beta distribution's parameter (default: 1)")
+    add("--mix", ("losses", "labels"), "default: losses")
+
+    add = _options(parser, "devices")
+    add("--strategy", STRATEGIES, "auto looks at TF_CONFIG and the GPUs", default="auto")
+    add("--cpu-replicas", int, "mirror over N logical CPU devices, for trying things out")
+    add("--sync-batch-norm", bool, "pool batch statistics over the replicas")
+
+    add = _options(parser, "output")
+    add("--out", str, "default: a folder under runs/", metavar="DIR")
+    add("--overwrite", bool, "replace what is in DIR, instead of resuming it")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="keras-kcm",
+        description="Kernel-convoluted models and Mixup.",
+        epilog="example: keras-kcm compare --data digits",
+    )
+    parser.add_argument("--version", action="version", version=f"keras-kcm {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    train = _command(
+        subparsers,
+        "train",
+        "train one model; the same command run again resumes it",
+        "--data cifar10 --model small --rule kcm --epochs 10 --out runs/kcm",
+    )
+    _options(train, "rule")("--rule", settings.RULES, "default: mixup+kcm")
+    _add_training_options(train)
+
+    compare = _command(
+        subparsers,
+        "compare",
+        "train ERM, KCM, Mixup and Mixup+KCM over several seeds",
+        "--data digits --seeds 3 --out runs/digits",
+    )
+    _options(compare, "seeds")("--seeds", int, "how many, from --seed on (default: 3)", default=3)
+    _add_training_options(compare)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. KERAS_KCM_DEBUG=1 shows tracebacks."""
+    args = _parser().parse_args(argv)
+    tf.get_logger().setLevel(logging.ERROR)
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    try:
+        args.command(args)
+    except KeyboardInterrupt:
+        print("keras-kcm: interrupted. Training resumes with the same command.", file=sys.stderr)
+        return 130
+    except (ValueError, OSError, MemoryError, tf.errors.OpError) as error:
+        if os.environ.get("KERAS_KCM_DEBUG"):
+            raise
+        print(f"keras-kcm: error: {printable(commands.explain(error))}", file=sys.stderr)
+        return 1
+    return 0
