@@ -1,0 +1,86 @@
+"""The set of inputs that an attack may reach: a norm ball cut by a box."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_kcm.robustness.examples import Examples
+
+
+class Budget:
+    """The points `z` with `norm((z - x) / epsilon) <= 1` and `low <= z <= high`, row by row."""
+
+    def __init__(self, examples: Examples, epsilon: Any, norm: Any, clip: Any) -> None:
+        if norm not in ("inf", "linf", np.inf, 2, "2", "l2"):
+            raise ValueError(f'`norm` must be "inf" or 2, got {norm!r}.')
+        self.euclidean = norm in (2, "2", "l2")
+        self.epsilon = examples.per_feature(examples.per_input(epsilon, "epsilon"), "epsilon")
+        if not (np.isfinite(self.epsilon) & (self.epsilon >= 0)).all():
+            raise ValueError(
+                f"`epsilon` must be finite and not negative, got {epsilon!r}. It is the largest "
+                "change allowed, in the units of `x`."
+            )
+        self.low, self.high = _box(examples, clip)
+
+    def start(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Uniform draws from the ball around each row, clipped to the box."""
+        if self.euclidean:
+            unit = rng.standard_normal(rows.shape, np.float32) * (self.epsilon > 0)
+            length = rng.random((len(rows), 1)) ** (1 / max(int(np.count_nonzero(self.epsilon)), 1))
+            unit *= length / np.maximum(np.linalg.norm(unit, axis=1, keepdims=True), 1e-30)
+        else:
+            unit = 2 * rng.random(rows.shape, np.float32) - 1
+        return np.clip(rows + self.epsilon * unit, self.low, self.high)
+
+    def ascend(
+        self, origin: tf.Tensor, point: tf.Tensor, gradient: tf.Tensor, step: np.ndarray
+    ) -> tf.Tensor:
+        """Moves `point` by `step` in the norm's steepest direction, and projects it back."""
+        epsilon, size, low, high = (
+            tf.constant(value.astype(point.dtype.as_numpy_dtype))
+            for value in (self.epsilon, step, self.low, self.high)
+        )
+        if self.euclidean:
+            # Dividing by the largest entry keeps the square of a tiny gradient from vanishing.
+            direction = gradient * epsilon
+            largest = tf.reduce_max(tf.abs(direction), axis=1, keepdims=True)
+            direction = tf.math.l2_normalize(tf.math.divide_no_nan(direction, largest), axis=1)
+            # Clipping before the projection spends no budget on what the box would take away.
+            change = tf.clip_by_value(point + size * direction, low, high) - origin
+            length = tf.norm(tf.math.divide_no_nan(change, epsilon), axis=1, keepdims=True)
+            change = tf.where(epsilon > 0, change / tf.maximum(length, 1), tf.zeros_like(change))
+        else:
+            change = tf.clip_by_value(point + size * tf.sign(gradient) - origin, -epsilon, epsilon)
+        return tf.clip_by_value(origin + change, low, high)
+
+    def confine(self, origin: np.ndarray, point: np.ndarray) -> np.ndarray:
+        """Projects in float64 and rounds towards `origin`, so that no rounding leaves the set."""
+        change = np.clip(point, self.low, self.high).astype(np.float64) - origin
+        change = np.clip(change, -self.epsilon, self.epsilon)
+        if self.euclidean:
+            unit = change / np.where(self.epsilon > 0, self.epsilon, 1)
+            change /= np.maximum(np.linalg.norm(unit, axis=1, keepdims=True) * (1 + 1e-12), 1)
+        result = (origin + change).astype(origin.dtype)
+        too_far = np.abs(result.astype(np.float64) - origin) > np.abs(change)
+        result[too_far] = np.nextafter(result[too_far], origin[too_far])
+        return np.clip(result, self.low, self.high)
+
+
+def _box(examples: Examples, clip: Any) -> tuple[np.ndarray, np.ndarray]:
+    pairs = [(None, None) if pair is None else pair for pair in examples.per_input(clip, "clip")]
+    try:
+        lows = [-np.inf if low is None else low for low, _ in pairs]
+        highs = [np.inf if high is None else high for _, high in pairs]
+    except (TypeError, ValueError):
+        raise ValueError(f"`clip` must be a tuple `(low, high)` or None, got {clip!r}.") from None
+    rows = examples.rows
+    low, high = (examples.per_feature(side, "clip").astype(rows.dtype) for side in (lows, highs))
+    if not (low <= high).all():
+        raise ValueError(f"`clip` must be `(low, high)` with low <= high, got {clip!r}.")
+    if (rows.min(axis=0) < low).any() or (rows.max(axis=0) > high).any():
+        raise ValueError(
+            f"`x` ranges from {rows.min():.9g} to {rows.max():.9g}, outside `clip` = {clip!r}. "
+            "Give `clip` and `epsilon` in the units of `x`, or rescale `x`."
+        )
+    return low, high
