@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from keras_kcm import _arguments, _mixed_targets, _replicas
 from keras_kcm._keras_internals import BuildFromLocalBatch
+from keras_kcm.export import FORMATS, export_model
 from keras_kcm.layers import KernelConvoluted, Mixup, inspection
 from keras_kcm.layers.mixup import Pairing, as_float
+from keras_kcm.layers.reusable import as_layer
 from keras_kcm.noise import config as noise_config
 
 _MODEL_OPTIONS = ("name", "trainable", "dtype")
@@ -30,7 +32,7 @@ class KCM(BuildFromLocalBatch):
     (True, (None, 3))
 
     Args:
-        base: Any Keras model. Its weights are shared, not copied.
+        base: Any Keras model, or a loaded SavedModel. Its weights are shared, not copied.
         noise: As for `kcm.layers.KernelConvoluted`. None leaves Mixup alone.
         num_samples: N, the draws averaged in training.
         mixup: Mixup's alpha, a `kcm.layers.Mixup`, or None.
@@ -52,6 +54,7 @@ class KCM(BuildFromLocalBatch):
         mixup: float | Mixup | None = None,
         **layer_options: Any,
     ) -> None:
+        base = as_layer(base)
         inspection.require_layer("base", base)
         options = {key: layer_options.pop(key) for key in _MODEL_OPTIONS if key in layer_options}
         # Keras scales the loss for float16 only if the outermost model has that policy.
@@ -179,6 +182,21 @@ class KCM(BuildFromLocalBatch):
     def _track_loss(self, loss: tf.Tensor, rows: tf.Tensor) -> None:
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
         tracker.update_state(loss, sample_weight=rows)
+
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """Exports through `kcm.export_model`, or through Keras for a format that it lacks."""
+        options = {"verbose": verbose, "input_signature": input_signature, **kwargs}
+        if format in FORMATS:
+            export_model(self, filepath, format, **options)
+        else:
+            super().export(filepath, format, **options)
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_kcm import _arguments
 from keras_kcm._keras_internals import with_mask
 from keras_kcm.layers import averaging, inspection
+from keras_kcm.layers.reusable import as_layer
 from keras_kcm.layers.seeded import SeededLayer
 from keras_kcm.noise import config as noise_config
 from keras_kcm.noise import sampling as schemes
@@ -71,6 +72,7 @@ class KernelConvoluted(SeededLayer):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
+        layer = as_layer(layer)
         inspection.require_layer("layer", layer)
         kwargs.setdefault("dtype", layer.dtype_policy)
         super().__init__(seed, **kwargs)

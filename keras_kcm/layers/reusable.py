@@ -14,8 +14,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm.layers.saved_function import SavedFunction
 from keras_kcm._keras_internals import enclosing_scope
+from keras_kcm.layers.saved_function import SavedFunction
 
 _GRAPH = "saved_model.pb"
 
@@ -64,7 +64,7 @@ class Reusable(keras.layers.Layer):
         return self._function(inputs, training)
 
     def _train_statelessly(self, inputs: Any) -> Any:
-        """The saved graph writes to its variables itself, so hand those updates to Keras instead."""
+        """The saved graph writes to its variables itself, so hand those updates to Keras."""
         pairs = zip(self._saved_weights, _variables(self._loaded, self._function), strict=True)
         # Seeds are left to advance, so that each of several passes has its own draws.
         state = [

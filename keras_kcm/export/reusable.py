@@ -1,0 +1,132 @@
+"""Writes TensorFlow Hub's Reusable SavedModel interface, which other projects can fine-tune."""
+
+import os
+import warnings
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_kcm._keras_internals import all_layers
+from keras_kcm.export.inputs import signature
+from keras_kcm.export.staging import staged
+from keras_kcm.layers.kernel_convoluted import KernelConvoluted
+from keras_kcm.layers.reusable import Reusable
+from keras_kcm.layers.unwrap import smoothing_layer
+
+
+def export_reusable(
+    model: keras.Layer,
+    path: str | os.PathLike[str],
+    *,
+    output_layer: str | int | None = None,
+    input_signature: Any = None,
+) -> None:
+    """Writes a SavedModel that `kcm.layers.Reusable` and `hub.KerasLayer` can fine-tune.
+
+    The loaded object has `__call__(inputs, training=False)`, `variables`, `trainable_variables`,
+    `regularization_losses` and a `serving_default` signature, and needs only TensorFlow. With
+    `training=True` it draws fresh noise and updates BatchNormalization. Mixup and the optimiser
+    belong to the training step, and are left out. A failed export leaves an earlier one whole.
+
+    Args:
+        model: A built Keras model or layer.
+        path: A local folder that is new, empty or holds an earlier export.
+        output_layer: The name or index of the layer to stop at, to leave out the head. For a `KCM`
+            it is a layer of the base, and its output is averaged over the same noise.
+        input_signature: As in `keras.Model.export`. Default: the model's inputs.
+    """
+    specs = signature(model, input_signature)
+    if len(specs) != 1:
+        raise ValueError(
+            f"A reusable model takes one argument, got a signature of {len(specs)}. Nest several "
+            "inputs in a list or dict: `input_signature=[[first, second]]`."
+        )
+    if output_layer is not None:
+        model = _without_head(model, output_layer, specs)
+    with staged(path) as scratch:
+        root = _interface(model, specs[0])
+        serve = tf.function(
+            lambda inputs: root.__call__(inputs, False), input_signature=specs, autograph=False
+        )
+        tf.saved_model.save(root, str(scratch), signatures=serve)
+        tf.saved_model.load(str(scratch))
+
+
+class _Root(tf.Module):
+    # Plain attributes are saved with the object; the properties that they replace are not.
+    variables: Any = ()
+    trainable_variables: Any = ()
+
+
+def _interface(model: keras.Layer, spec: Any) -> Any:
+    def call(inputs: Any, training: bool = False) -> Any:
+        return model(inputs, training=training)
+
+    root: Any = _Root()
+    root.__call__ = tf.function(call, autograph=False)
+    traces = [root.__call__.get_concrete_function(spec, training) for training in (False, True)]
+    root.trainable_variables = [weight.value for weight in model.trainable_weights]
+    used = (variable for trace in traces for variable in trace.variables)
+    variables = (*(weight.value for weight in model.weights), *used)
+    root.variables = list({id(variable): variable for variable in variables}.values())
+    root.regularization_losses = _regularization_losses(model)
+    root.resources = _resources(model)
+    return root
+
+
+def _regularization_losses(model: keras.Layer) -> list[Any]:
+    """One function without arguments for each regularised weight. Call it just after a trace."""
+
+    def penalty(weight: keras.Variable) -> Any:
+        return tf.function(lambda: weight.regularizer(weight), input_signature=[], autograph=False)
+
+    losses = [penalty(w) for w in model.trainable_weights if w.regularizer is not None]
+    for layer in all_layers(model):
+        if isinstance(layer, Reusable):
+            losses += layer.regularization_losses
+    if len(model.losses) > len(losses):
+        warnings.warn(
+            "The reusable interface carries weight regularisers only. The model's activity "
+            "regularisers and `add_loss` terms are left out.",
+            stacklevel=4,
+        )
+    return losses
+
+
+def _resources(model: keras.Layer) -> list[Any]:
+    """The lookup tables that the functions capture, which must be saved with them."""
+    kind = tf.saved_model.experimental.TrackableResource
+    owners = [layer for layer in all_layers(model) if not isinstance(layer, keras.Model)]
+    found = (item for owner in owners for item in tf.train.TrackableView(owner).descendants())
+    return list({id(item): item for item in found if isinstance(item, kind)}.values())
+
+
+def _without_head(model: keras.Layer, output_layer: str | int, specs: list[Any]) -> keras.Layer:
+    smoothed = smoothing_layer(model)
+    base = model if smoothed is None else smoothed.layer
+    if not isinstance(base, (keras.Sequential, keras.Function)):
+        raise ValueError(
+            f"`output_layer` needs a Functional or Sequential model, got {type(base).__name__}. "
+            "Build the backbone as a model of its own, and export that."
+        )
+    key = "name" if isinstance(output_layer, str) else "index"
+    last = base.get_layer(**{key: output_layer})
+    if isinstance(base, keras.Sequential):
+        backbone = keras.Sequential(base.layers[: base.layers.index(last) + 1])
+    else:
+        backbone = keras.Model(base.input, last.output)
+    if smoothed is None:
+        return backbone
+    wrapper = KernelConvoluted(
+        **{**smoothed.get_config(), "layer": backbone, "noise": smoothed.noise}
+    )
+    signature(wrapper, specs)
+    for target, source in zip(_own_weights(wrapper), _own_weights(smoothed), strict=True):
+        target.assign(source)
+    return wrapper
+
+
+def _own_weights(wrapper: KernelConvoluted) -> list[keras.Variable]:
+    inner = {id(weight) for weight in wrapper.layer.weights}
+    return [weight for weight in wrapper.weights if id(weight) not in inner]
