@@ -115,21 +115,30 @@ def _mixture(
 
         def shape(squared: tf.Tensor, feature: Any) -> tf.Tensor:
             if isinstance(profile, Tables):
-                return look_up(profile, table_index[..., feature, None, None], squared)
+                return look_up(
+                    profile, _per_block(tf.gather(table_index, feature, axis=-1)), squared
+                )
             return closed_form(profile, squared)
 
         def factor(feature: Any) -> tf.Tensor:
-            difference = x1[:, feature, None] - x2[None, :, feature]
-            return shape(tf.square(difference * scales[..., feature, None, None]), feature)
+            difference = tf.expand_dims(x1[:, feature], 1) - x2[:, feature]
+            return shape(
+                tf.square(difference * _per_block(tf.gather(scales, feature, axis=-1))), feature
+            )
 
         if product:
             values = fold(tf.multiply, factor, num_features)
         else:
-            values = shape(squared_distances(x1, x2, scales[..., None, :]), 0)
-        values *= weights[..., None, None]
+            values = shape(squared_distances(x1, x2, tf.expand_dims(scales, -2)), 0)
+        values *= _per_block(weights)
         return tf.reduce_sum(values, 0) if batch > 1 else values
 
     return fold(tf.add, term, count)
+
+
+def _per_block(values: tf.Tensor) -> tf.Tensor:
+    """`values[..., None, None]`, which as a slice would not convert to ONNX."""
+    return tf.expand_dims(tf.expand_dims(values, -1), -1)
 
 
 def _in_groups(rows: tf.Tensor, count: int, size: int) -> tf.Tensor:

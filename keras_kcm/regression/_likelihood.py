@@ -22,7 +22,9 @@ from keras_kcm.regression._profiles import (
 from keras_kcm.regression._progress import Progress
 
 _BLOCK = 384
-_MAX_ROWS = 2400  # In all blocks together.
+# With many rows, covering the data matters more than the size of a block.
+_SMALL_BLOCK = 256
+_MAX_ROWS = 12_000  # In all blocks together.
 _CLOSE = 0.05  # Nats per row within which the likelihood does not settle the order.
 _PRIOR_WIDTH = 3.0  # Of a normal prior on log length scales; it matters only for few rows.
 
@@ -76,7 +78,7 @@ def _evaluate(
 def _neighborhoods(z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Indices `(blocks, n)` of equal cells, cut at medians along their principal axes."""
     cells = [np.arange(len(z))]
-    while len(cells[0]) > _BLOCK:
+    while len(cells[0]) > (_BLOCK if len(cells) <= 8 else _SMALL_BLOCK):
         halves = []
         for cell in cells:
             centered = z[cell] - z[cell].mean(0)
@@ -88,6 +90,12 @@ def _neighborhoods(z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
             halves += [ordered[:half], ordered[half : 2 * half]]
         cells = halves
     return rng.permutation(np.array(cells))[: _MAX_ROWS // len(cells[0])]
+
+
+def _revived(parameters: np.ndarray) -> np.ndarray:
+    """Caps scales at 20 times the shortest: longer ones have no gradient by which to return."""
+    scales = parameters[:-1]
+    return np.append(np.minimum(scales, scales.min() + 3), parameters[-1])
 
 
 def likely_kernels(
@@ -137,7 +145,9 @@ def likely_kernels(
     if len(z) > _BLOCK:
         _, metric = min(fits.values(), key=lambda fit: fit[0])
         rows = _neighborhoods(z * np.exp(-metric[:-1]), rng)
-        fits = {nu: optimize(rows, nu, parameters) for nu, (_, parameters) in fits.items()}
+        fits = {
+            nu: optimize(rows, nu, _revived(parameters)) for nu, (_, parameters) in fits.items()
+        }
     ranked = sorted(fits, key=lambda nu: fits[nu][0])
     return [
         kernel(nu, fits[nu][1]) for nu in ranked[:2] if fits[nu][0] < fits[ranked[0]][0] + _CLOSE

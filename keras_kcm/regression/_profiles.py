@@ -21,8 +21,10 @@ def squared_distances(x1: tf.Tensor, x2: tf.Tensor, scales: Any = 1.0) -> tf.Ten
     x1, x2 = (x1 - origin) * scales, (x2 - origin) * scales
     if x1.shape[-1] in (1, 2, 3):
         pairs = zip(tf.unstack(x1, axis=-1), tf.unstack(x2, axis=-1), strict=True)
-        return tf.add_n([tf.square(a[..., :, None] - b[..., None, :]) for a, b in pairs])
-    norms = tf.reduce_sum(x1 * x1, -1)[..., :, None] + tf.reduce_sum(x2 * x2, -1)[..., None, :]
+        return tf.add_n(
+            [tf.square(tf.expand_dims(a, -1) - tf.expand_dims(b, -2)) for a, b in pairs]
+        )
+    norms = tf.reduce_sum(x1 * x1, -1, True) + tf.expand_dims(tf.reduce_sum(x2 * x2, -1), -2)
     squared = norms - 2 * tf.matmul(x1, x2, transpose_b=True)
     # Rounding leaves 1e-16 between equal rows, which a square root would turn into 1e-8.
     return tf.where(squared < 2e-15 * norms, tf.zeros((), squared.dtype), squared)
