@@ -42,8 +42,10 @@ class Budget:
             for value in (self.epsilon, step, self.low, self.high)
         )
         if self.euclidean:
+            # A feature that presses against the box would waste its share of the step.
+            blocked = tf.where(gradient > 0, point >= high, point <= low)
+            direction = tf.where(blocked, tf.zeros_like(gradient), gradient * epsilon)
             # Dividing by the largest entry keeps the square of a tiny gradient from vanishing.
-            direction = gradient * epsilon
             largest = tf.reduce_max(tf.abs(direction), axis=1, keepdims=True)
             direction = tf.math.l2_normalize(tf.math.divide_no_nan(direction, largest), axis=1)
             # Clipping before the projection spends no budget on what the box would take away.
