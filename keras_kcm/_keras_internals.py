@@ -21,6 +21,8 @@ def with_mask(tensor: Any, mask: Any) -> Any:
 
 def get_logits(probabilities: Any) -> Any:
     """The logits that softmax and sigmoid leave on their output, for a stable cross-entropy."""
+    if tf.is_symbolic_tensor(probabilities) and probabilities.op.type in ("Softmax", "Sigmoid"):
+        return probabilities.op.inputs[0]
     return getattr(probabilities, "_keras_logits", None)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from keras_kcm._version import __version__
-from keras_kcm.experiments import commands, settings
+from keras_kcm.experiments import commands, exporting, settings
 from keras_kcm.experiments.strategy import STRATEGIES
 from keras_kcm.experiments.tables import printable
 from keras_kcm.noise.sampling import SCHEMES
@@ -107,6 +107,49 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", bool, "replace what is in DIR, instead of resuming it")
 
 
+def _test_options(parser: argparse.ArgumentParser, examples: int) -> Any:
+    add = _options(parser, "settings")
+    add("--examples", int, "test examples, evenly spaced (default: %(default)s)", default=examples)
+    add("--data", str, "where the run's data is now, if it has moved")
+    add("--seed", int, "default: 0", default=0)
+    return add
+
+
+def _add_attack(subparsers: Any) -> None:
+    summary = "measure accuracy under FGSM, I-FGSM and PGD"
+    parser = _command(subparsers, "attack", summary, "runs/erm runs/kcm --epsilon 0.031")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="folders that `train` wrote")
+    add = _test_options(parser, examples=1000)
+    add("--epsilon", float, "the L-infinity budget (default: %(default)s)", default=0.031)
+    add("--units", (*settings.UNITS, "both"), "of the budget (default: both)", default="both")
+    add("--steps", int, "of I-FGSM (default: %(default)s)", default=10)
+    add("--pgd-steps", int, "default: %(default)s", default=20)
+    add("--source", str, "make black-box examples on it (default: first ERM run)", metavar="RUN")
+    add("--out", str, "also write DIR/attack.json", metavar="DIR")
+
+
+def _add_certify(subparsers: Any) -> None:
+    summary = "certify L2 robustness, and plot accuracy against radius"
+    parser = _command(subparsers, "certify", summary, "runs/kcm --examples 500 --num-samples 10000")
+    parser.add_argument("run", metavar="RUN", help="a folder that `train` wrote")
+    add = _test_options(parser, examples=200)
+    add("--num-samples", int, "draws per example (default: %(default)s)", default=1000)
+    add("--failure-probability", float, "per example (default: %(default)s)", default=0.001)
+    add("--noise", float, "a Gaussian scale in pixels (default: the run's noise)")
+    add("--out", str, "for the plot and certificates.json (default: RUN)", metavar="DIR")
+
+
+def _add_export(subparsers: Any) -> None:
+    summary = "export a run's model for serving or fine-tuning"
+    parser = _command(subparsers, "export", summary, "runs/kcm --out serving/1")
+    parser.add_argument("run", metavar="RUN", help="a folder that `train` wrote")
+    add = _options(parser, "settings")
+    add("--format", exporting.FORMATS, "default: %(default)s", default="saved-model")
+    add("--uint8", bool, "take pixels as bytes from 0 to 255, not as floats in [0, 1]")
+    add("--backbone", bool, "leave out the classifier head of a reusable export")
+    add("--out", str, "default: inside RUN", metavar="PATH")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="keras-kcm",
@@ -133,6 +176,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     _options(compare, "seeds")("--seeds", int, "how many, from --seed on (default: 3)", default=3)
     _add_training_options(compare)
+
+    _add_attack(subparsers)
+    _add_certify(subparsers)
+    _add_export(subparsers)
     return parser
 
 

@@ -8,10 +8,18 @@ from pathlib import Path
 import tensorflow as tf
 
 from keras_kcm import _arguments
-from keras_kcm.experiments import comparison, sources, strategy, training
+from keras_kcm.experiments import (
+    assessment,
+    comparison,
+    exporting,
+    plots,
+    sources,
+    strategy,
+    training,
+)
 from keras_kcm.experiments.errors import RunError
-from keras_kcm.experiments.run_folder import RunFolder
-from keras_kcm.experiments.settings import Settings
+from keras_kcm.experiments.run_folder import RunFolder, write_json
+from keras_kcm.experiments.settings import UNITS, Settings
 
 
 def _settings(args: argparse.Namespace) -> Settings:
@@ -46,6 +54,60 @@ def compare(args: argparse.Namespace) -> None:
     data = sources.load(args.data, settings.image_size)
     if summary := comparison.compare(settings, seeds, data, out, devices, args.overwrite):
         print(f"\n{comparison.format_summary(summary)}\nRuns, numbers and plots are in {out}.")
+
+
+def attack(args: argparse.Namespace) -> None:
+    epsilon = _arguments.number("--epsilon", args.epsilon, "It is the most that a pixel may move.")
+    steps = _arguments.count("--steps", args.steps)
+    pgd_steps = _arguments.count("--pgd-steps", args.pgd_steps)
+    folders = [RunFolder(path) for path in args.runs]
+    source = RunFolder(args.source) if args.source else assessment.choose_source(folders)
+    count = _arguments.count("--examples", args.examples)
+    test = assessment.held_out_examples([*folders, source or folders[0]], args.data, count)
+    out = _made(args.out) if args.out else None
+    report = assessment.attack(
+        folders,
+        source,
+        test,
+        epsilon=epsilon,
+        units=UNITS if args.units == "both" else [args.units],
+        steps=steps,
+        pgd_steps=pgd_steps,
+        seed=args.seed,
+    )
+    print(assessment.format_attacks(report))
+    if out:
+        write_json(out / "attack.json", report)
+
+
+def certify(args: argparse.Namespace) -> None:
+    folder, count = RunFolder(args.run), _arguments.count("--examples", args.examples)
+    test = assessment.held_out_examples([folder], args.data, count)
+    out = _made(args.out or folder.path)
+    report = assessment.certify(
+        folder,
+        test,
+        args.noise,
+        num_samples=_arguments.count("--num-samples", args.num_samples),
+        failure_probability=args.failure_probability,
+        seed=args.seed,
+    )
+    print(assessment.format_certificates(report))
+    write_json(out / "certificates.json", report)
+    plots.certified_accuracy(report, out / "certified-accuracy.png")
+    print(f"The plot is {out / 'certified-accuracy.png'}.")
+
+
+def export(args: argparse.Namespace) -> None:
+    folder = RunFolder(args.run)
+    out = Path(args.out or folder.path / exporting.FORMATS[args.format])
+    exporting.export(folder, args.format, out, uint8=args.uint8, backbone=args.backbone)
+    print(f"Exported to {out}.")
+
+
+def _made(folder: str | Path) -> Path:
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    return Path(folder)
 
 
 def explain(error: BaseException) -> str:

@@ -17,14 +17,18 @@ _LOCAL_DATA = (
 )
 
 
+def stay_local(tfds: Any) -> None:
+    """Stops TFDS from consulting its cloud bucket and community index, for minutes if offline."""
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # It has no public switch.
+    tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
+
+
 def load_tfds(name: str, size: int | None) -> Dataset:
     """Loads a prepared set from TFDS_DATA_DIR, and downloads it first if it is not there."""
     os.environ.setdefault("NO_GCE_CHECK", "true")
     import tensorflow_datasets as tfds
 
-    # Otherwise TFDS consults its cloud bucket and community index first, for minutes if offline.
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
-    tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
+    stay_local(tfds)
     try:
         builder = tfds.builder(name, try_gcs=False)
     except (tfds.core.DatasetNotFoundError, ValueError):
@@ -56,7 +60,7 @@ def load_tfds(name: str, size: int | None) -> Dataset:
         x = np.empty((info.splits[key].num_examples, *shape), np.uint8)
         y = np.empty(len(x), np.int64)
         rows = tqdm(splits[key].as_numpy_iterator(), f"Reading {key}", len(x), False, delay=2)
-        for row, (pixels, y[row]) in enumerate(rows):  # noqa: B007 (assigns into y)
+        for row, (pixels, y[row]) in enumerate(rows):
             if size is not None:
                 picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
                 pixels = image_folder.fit_square(picture, size).reshape(size, size, -1)

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kcm._keras_internals import get_mask, throwaway_scope, with_mask
+from keras_kcm._keras_internals import get_mask, throwaway_scope, with_logits, with_mask
 from keras_kcm.layers.inspection import batch_norms
 from keras_kcm.noise.sampling import fold_in
 
@@ -82,10 +82,17 @@ def average(
         if free_sums:
             value = (total + free_sums[index]) / (free.start + free.count)
             mean += tf.stop_gradient(tf.where(tf.math.is_finite(mean), value - mean, 0))
-        if first.dtype.is_floating:
-            mean = tf.cast(mean, first.dtype)
-        means.append(with_mask(tf.ensure_shape(mean, first.shape), get_mask(first)))
+        means.append(_shaped_like(first, mean))
     return keras.tree.pack_sequence_as(outputs, means)
+
+
+def _shaped_like(first: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
+    """The mean, with the dtype, static shape and mask of one draw's output."""
+    mean.set_shape(first.shape)
+    result = tf.cast(mean, first.dtype) if first.dtype.is_floating else mean
+    if tf.is_symbolic_tensor(first) and first.op.type == "Softmax":
+        result = with_logits(result, tf.math.log(mean + 1e-37))
+    return with_mask(result, get_mask(first))
 
 
 def _widen(tensor: tf.Tensor) -> tf.Tensor:

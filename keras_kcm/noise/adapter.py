@@ -113,8 +113,11 @@ def _encode(value: Any) -> Any:
             if not type(value).__module__.startswith("tensorflow_probability."):
                 break
             accepted = inspect.signature(getattr(module, name).__init__).parameters
-            parameters = {k: _encode(v) for k, v in value.parameters.items() if k in accepted}
-            parameters.pop("parameters", None)
+            parameters = {
+                key: _encode(item)
+                for key, item in value.parameters.items()
+                if key in accepted and key != "parameters" and item is not accepted[key].default
+            }
             return {kind: name, "parameters": parameters}
     if value is None or isinstance(value, bool | int | float | str):
         return value

@@ -1,0 +1,115 @@
+"""Time and peak memory of one training step at batch 128, each case in its own process.
+
+Usage: python -m tests.benchmarks.steps [CASE...]
+"""
+
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+ONE = {"gradient_samples": 1}
+# name: (network, timed steps, options)
+CASES = {
+    "torch": ("torch", 2, {"num_samples": 5}),
+    "torch-tuned": ("torch", 2, {"num_samples": 5, "tuned": True}),
+    "exact": ("resnet34", 2, {"num_samples": 5}),
+    "subsampled": ("resnet34", 3, {"num_samples": 5, **ONE}),
+    "bfloat16": ("resnet34", 3, {"num_samples": 5, **ONE, "policy": "mixed_bfloat16"}),
+    "pair": ("resnet34", 3, {"num_samples": 2, **ONE, "sampling": "antithetic"}),
+    "bare": ("resnet34", 5, {}),
+    "single": ("resnet34", 5, {"num_samples": 1}),
+    "small-bare": ("small", 80, {}),
+    "small-single": ("small", 80, {"num_samples": 1}),
+    "small-5": ("small", 15, {"num_samples": 5, **ONE, "chunk_size": 1}),
+    "small-50": ("small", 4, {"num_samples": 50, **ONE, "chunk_size": 1}),
+    "pipeline": ("pipeline", 200, {}),
+}
+# (description, numerator, denominator, measure)
+RATIOS = [
+    ("N = 1 over the bare model, ResNet-34", "single", "bare", "seconds"),
+    ("N = 1 over the bare model, `small`", "small-single", "small-bare", "seconds"),
+    ("Speed-up, exact N = 5", "torch", "exact", "seconds"),
+    ("Speed-up, N = 5 with one gradient", "torch", "subsampled", "seconds"),
+    ("Its peak memory over the baseline's", "subsampled", "torch", "peak_gb"),
+    ("Speed-up, the same in bfloat16", "torch", "bfloat16", "seconds"),
+    ("Speed-up, one pair with one gradient", "torch", "pair", "seconds"),
+    ("Speed-up, PyTorch at its best", "torch", "torch-tuned", "seconds"),
+    ("Peak memory, N = 50 over N = 5", "small-50", "small-5", "peak_gb"),
+    ("Time, N = 50 over N = 5", "small-50", "small-5", "seconds"),
+    ("One input batch over one step of `small`", "pipeline", "small-bare", "seconds"),
+]
+
+
+def keras_step(network, x, y, policy="float32", **options):
+    import keras
+
+    import keras_kcm as kcm
+    from keras_kcm.experiments.recipe import TorchSGD
+
+    keras.mixed_precision.set_global_policy(policy)
+    model = getattr(kcm.applications, network)()
+    if options:
+        model = kcm.KCM(model, 0.01, mixup=1.0, **options)
+    model.compile(TorchSGD(0.1, 1e-4), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return lambda: model.train_on_batch(x, y)
+
+
+def pipeline_step(x, y):
+    from keras_kcm.experiments import dataset, pipeline
+
+    split = dataset.Split(np.tile(x.astype("uint8"), (250, 1, 1, 1)), np.tile(y, 250))
+    batches = iter(pipeline.batches(split, 128, seed=(0, 0), pad=4, flip=True))
+    return lambda: float(next(batches)[0][0, 0, 0, 0])
+
+
+def measure(name):
+    network, repeats, options = CASES[name]
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(128, 32, 32, 3)).astype("float32"), rng.integers(0, 10, 128)
+    if network == "torch":
+        from tests.benchmarks.torch_baseline import make_step
+
+        step = make_step(x, y, **options)
+    elif network == "pipeline":
+        step = pipeline_step(np.abs(x), y)
+    else:
+        step = keras_step(network, x, y, **options)
+    times = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        assert np.isfinite(step())
+        times.append(time.perf_counter() - start)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    typical = statistics.mean if network == "pipeline" else statistics.median
+    return {"seconds": typical(times[1:]), "first": times[0], "peak_gb": peak}
+
+
+def main(names):
+    results = {}
+    print("| Case | Seconds per step | First step | Peak GB |\n|---|---|---|---|")
+    for name in names:
+        command = [sys.executable, "-m", "tests.benchmarks.steps", "--measure", name]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+        row = results[name] = json.loads(done.stdout.splitlines()[-1])
+        print(
+            f"| {name} | {row['seconds']:.4g} | {row['first']:.1f} | {row['peak_gb']:.2f} |",
+            flush=True,
+        )
+    print("\n| Ratio | Value |\n|---|---|")
+    for text, above, below, key in RATIOS:
+        if above in results and below in results:
+            print(f"| {text} | {results[above][key] / results[below][key]:.2f} |")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--measure"]:
+        print(json.dumps(measure(sys.argv[2])))
+    else:
+        main(sys.argv[1:] or CASES)

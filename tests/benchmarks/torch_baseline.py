@@ -1,0 +1,54 @@
+"""The authors' training step in stock PyTorch: ResNet-34, Mixup, and N separate passes."""
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def conv_norm(inputs, outputs, size, stride=1):
+    conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        first, second = conv_norm(inputs, outputs, 3, stride), conv_norm(outputs, outputs, 3)
+        self.body = nn.Sequential(first, nn.ReLU(), second)
+        self.skip = conv_norm(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return torch.relu(self.body(x) + self.skip(x))
+
+
+def resnet34():
+    widths = [64] + [64] * 3 + [128] * 4 + [256] * 6 + [512] * 3
+    blocks = map(Block, widths, widths[1:])
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)]
+    net = nn.Sequential(conv_norm(3, 64, 3), nn.ReLU(), *blocks, *head)
+    assert sum(p.numel() for p in net.parameters()) == 21_282_122
+    return net
+
+
+def make_step(x, y, num_samples, tuned=False):
+    """`tuned` is channels-last in bfloat16."""
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    net = resnet34().to(memory_format=layout)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, weight_decay=1e-4)
+    x, y = torch.from_numpy(x).permute(0, 3, 1, 2).contiguous(memory_format=layout), torch.tensor(y)
+    rng, entropy = np.random.default_rng(0), nn.functional.cross_entropy
+
+    def step():
+        share, partner = rng.beta(1, 1), torch.randperm(len(x))
+        mixed = (1 - share) * x + share * x[partner]
+        with torch.autocast("cpu", torch.bfloat16, enabled=tuned):
+            copies = (mixed + 0.01 * torch.randn_like(mixed) for _ in range(num_samples))
+            logits = sum(map(net, copies)) / num_samples
+            loss = (1 - share) * entropy(logits, y) + share * entropy(logits, y[partner])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step

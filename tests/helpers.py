@@ -1,0 +1,54 @@
+"""Small tools that several test modules share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*args, cwd=None, env=None, check=True):
+    """Runs a fresh interpreter."""
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0 or not check, done.stderr[-3000:]
+    return done
+
+
+def assert_mean(samples, expected, slack=1e-6):
+    """The mean along axis 0 is within five standard errors of `expected`."""
+    samples = np.asarray(samples, np.float64)
+    error = np.abs(samples.mean(0) - expected)
+    assert np.all(error <= 5 * samples.std(0, ddof=1) / np.sqrt(len(samples)) + slack), error
+
+
+def assert_same_weights(a, b, atol=1e-6):
+    for left, right in zip(a.get_weights(), b.get_weights(), strict=True):
+        np.testing.assert_allclose(left, right, atol=atol, rtol=0, equal_nan=False)
+
+
+def dense_net(inputs=4, outputs=3, *middle, seed=0, **last):
+    keras.utils.set_random_seed(seed)
+    hidden = keras.layers.Dense(6, activation="tanh")
+    return keras.Sequential(
+        [keras.Input((inputs,)), hidden, *middle, keras.layers.Dense(outputs, **last)]
+    )
+
+
+def table(rows=12, columns=4, classes=3):
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(rows, columns)).astype("float32"), np.arange(rows) % classes
+
+
+def sparse_loss(**options):
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)

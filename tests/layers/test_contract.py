@@ -1,0 +1,127 @@
+"""Every public layer and model meets every contract."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+import keras_kcm as kcm
+from tests.helpers import ROOT, dense_net, python, table
+
+X = table(7)[0]
+
+
+@dataclass
+class Case:
+    cls: type
+    make: Callable  # Takes a scratch folder; the layer takes rows of four features.
+    safe_mode: bool = True
+
+
+def reusable(folder):
+    kcm.export_reusable(dense_net(), folder / "reusable")
+    return kcm.layers.Reusable(folder / "reusable")
+
+
+def stateful_net():
+    return dense_net(4, 3, keras.layers.BatchNormalization(), keras.layers.Dropout(0.2))
+
+
+CASES = [
+    Case(
+        kcm.layers.KernelConvoluted,
+        lambda _: kcm.layers.KernelConvoluted(
+            keras.layers.Dense(3, "tanh"), tfp.distributions.Laplace(0.0, 0.3), 6, chunk_size=2
+        ),
+    ),
+    Case(kcm.layers.Mixup, lambda _: kcm.layers.Mixup(0.4, per_example=False, probability=0.5)),
+    Case(kcm.layers.Reusable, reusable, safe_mode=False),
+    Case(
+        kcm.KCM,
+        lambda _: kcm.KCM(
+            stateful_net(),
+            kcm.noise.Uniform([1, 2, 1, 2]),
+            4,
+            1.0,
+            gradient_samples=1,
+            sampling="sobol",
+        ),
+    ),
+]
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.cls.__name__)
+
+
+def in_a_model(layer):
+    inputs = keras.Input((4,))
+    return keras.Model(inputs, layer(inputs))
+
+
+def test_no_layer_is_forgotten():
+    exported = {getattr(kcm.layers, name) for name in kcm.layers.__all__}
+    assert exported | {kcm.KCM} == {case.cls for case in CASES}
+
+
+@each_case
+def test_config(case, tmp_path):
+    layer = case.make(tmp_path)
+    expected = layer(X)
+    config = json.loads(json.dumps(keras.saving.serialize_keras_object(layer)))
+    copy = keras.saving.deserialize_keras_object(config, safe_mode=case.safe_mode)
+    copy.set_weights(layer.get_weights())
+    assert type(copy) is case.cls
+    np.testing.assert_allclose(copy(X), expected, atol=1e-6)
+
+
+@each_case
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_unknown_batch_size(case, jit_compile, tmp_path):
+    model = in_a_model(case.make(tmp_path))
+    options = {"input_signature": [tf.TensorSpec((None, 4))], "jit_compile": jit_compile}
+    serve = tf.function(lambda x: model(x), **options)
+    for rows in (1, 7):
+        np.testing.assert_allclose(serve(X[:rows]), model(X)[:rows], atol=1e-5)
+    trained = tf.function(lambda x: model(x, training=True), **options)(X)
+    assert trained.shape == (7, *model.output_shape[1:]) and np.isfinite(trained).all()
+
+
+@each_case
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_mixed_precision(case, policy, tmp_path):
+    exact = in_a_model(case.make(tmp_path))
+    keras.mixed_precision.set_global_policy(policy)
+    mixed = in_a_model(case.make(tmp_path))
+    mixed.set_weights(exact.get_weights())
+    np.testing.assert_allclose(tf.cast(mixed(X), tf.float32), exact(X), atol=0.05)
+    assert np.isfinite(tf.cast(mixed(X, training=True), tf.float32)).all()
+
+
+RELOAD = """
+import json, sys, keras, numpy, keras_kcm
+assert "tensorflow_datasets" not in sys.modules
+x = numpy.load("x.npy")
+for name, safe_mode in json.loads(sys.argv[1]).items():
+    model = keras.saving.load_model(f"{name}.keras", safe_mode=safe_mode)
+    numpy.save(name, model.predict(x, verbose=0))
+"""
+
+
+def test_save_and_reload_in_a_fresh_process(tmp_path):
+    models = {case.cls.__name__: in_a_model(case.make(tmp_path)) for case in CASES}
+    models["bare"] = CASES[-1].make(tmp_path)
+    for name, model in models.items():
+        model.save(tmp_path / f"{name}.keras")
+    np.save(tmp_path / "x.npy", X)
+    safe_modes = {"bare": True, **{case.cls.__name__: case.safe_mode for case in CASES}}
+    python("-c", RELOAD, json.dumps(safe_modes), cwd=tmp_path)
+    for name, model in models.items():
+        np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), model(X), atol=1e-6)
+
+
+def test_another_back_end_is_refused():
+    done = python("-c", "import keras_kcm", cwd=ROOT, env={"KERAS_BACKEND": "jax"}, check=False)
+    assert "Set KERAS_BACKEND=tensorflow" in done.stderr

@@ -1,0 +1,289 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import keras_kcm as kcm
+from keras_kcm.layers import KernelConvoluted
+from tests.helpers import assert_mean, dense_net, table
+
+MODES = {
+    "eager": lambda f: f,
+    "graph": tf.function,
+    "xla": lambda f: tf.function(f, jit_compile=True),
+}
+
+
+@pytest.mark.parametrize("sampling", ["iid", "antithetic", "sobol"])
+@pytest.mark.parametrize("options", [{}, {"gradient_samples": 1, "chunk_size": 2}])
+def test_smoothed_polynomial_and_cosine(sampling, options):
+    inner = layers.Lambda(lambda x: {"cube": x**3, "more": [x**2, ops.cos(2 * x)]})
+    layer = KernelConvoluted(inner, 0.5, 6, sampling=sampling, **options)
+    y = tf.function(layer)(tf.fill((4000, 1), 0.7), training=True)
+    assert_mean(y["cube"], 0.7**3 + 3 * 0.7 * 0.25)
+    assert_mean(y["more"][0], 0.7**2 + 0.25)
+    assert_mean(y["more"][1], np.cos(1.4) * np.exp(-0.5))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_training_draws_are_fresh_and_averaged(mode):
+    layer, x = KernelConvoluted(layers.Identity(), 0.5, 4), tf.zeros((5000, 1))
+    call = MODES[mode](lambda: layer(x, training=True))
+    first, second = call(), call()
+    assert_mean(first**2, 0.25**2)
+    assert_mean(first * second, 0)
+
+
+def test_noise_is_subtracted():
+    layer = KernelConvoluted(layers.Identity(), kcm.noise.Empirical([[1.0, 2.0]]))
+    for training in (False, True):
+        np.testing.assert_array_equal(layer(np.zeros((1, 2)), training=training), [[-1, -2]])
+
+
+def test_shared_noise_is_the_same_for_the_whole_batch():
+    y = KernelConvoluted(layers.Identity(), 1.0, 3, share_noise=True)(
+        tf.zeros((4, 5)), training=True
+    )
+    assert np.ptp(y, axis=0).max() == 0 and np.ptp(y, axis=1).min() > 0
+
+
+@pytest.mark.parametrize(("kept", "chunk"), [(None, None), (1, 1), (3, 2), (2, 3), (1, None)])
+def test_antithetic_pairs_cancel_across_passes(kept, chunk):
+    options = {"gradient_samples": kept, "chunk_size": chunk, "sampling": "antithetic"}
+    layer = KernelConvoluted(layers.Identity(), 1.0, 12, **options)
+    np.testing.assert_allclose(tf.function(layer)(tf.ones((3, 2)), training=True), 1, atol=1e-6)
+
+
+def test_fixed_inference_is_the_mean_over_mirrored_offsets():
+    base, (x, _) = dense_net(), table()
+    layer = KernelConvoluted(base, 0.3, 5)
+    y = layer(x)
+    offsets = layer.non_trainable_weights[0].numpy()
+    assert offsets.shape == (6, 4)
+    np.testing.assert_array_equal(offsets[0::2], -offsets[1::2])
+    np.testing.assert_allclose(y, np.mean([base(x - u) for u in offsets], 0), atol=1e-6)
+    layer(x, training=True)
+    np.testing.assert_allclose(layer(x[3:4]), y[3:4], atol=1e-6)
+
+
+def test_skewed_noise_is_not_mirrored():
+    layer = KernelConvoluted(layers.Identity(), kcm.noise.Empirical([0.0, 1.0]), 4000)
+    assert abs(layer(np.zeros((1, 1)))[0, 0] + 0.5) < 5 * 0.5 / np.sqrt(4000)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_chunks_change_neither_value_nor_input_gradient(mode):
+    base, x = dense_net(), tf.constant(table()[0])
+
+    def run(chunk_size):
+        layer = KernelConvoluted(base, 0.3, 12, chunk_size=chunk_size, seed=1)
+        layer.build(x.shape)
+
+        def value_and_gradient():
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = layer(x)
+            return y, tape.gradient(y, x)
+
+        return MODES[mode](value_and_gradient)()
+
+    for whole, chunked in zip(run(None), run(3), strict=True):
+        np.testing.assert_allclose(chunked, whole, atol=1e-5)
+
+
+def test_graph_does_not_grow_with_the_number_of_draws():
+    def size(count):
+        base = dense_net(4, 3, layers.BatchNormalization())
+        layer = KernelConvoluted(base, 0.1, count, gradient_samples=1, chunk_size=2)
+        layer.build((None, 4))
+        traced = tf.function(lambda x: layer(x, training=True))
+        return len(traced.get_concrete_function(tf.TensorSpec((None, 4))).graph.get_operations())
+
+    assert size(500) == size(5)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "count", "stateful"),
+    [
+        ("iid", 3, False),
+        ("iid", 3, True),
+        ("antithetic", 4, True),
+        ("sobol", 3, True),
+        ("iid", 10, True),
+    ],
+)
+def test_subsampled_gradient_is_unbiased(sampling, count, stateful):
+    middle = [layers.BatchNormalization(), layers.Dropout(0.3)] if stateful else []
+    base, x = dense_net(2, 1, *middle), tf.constant(table(4, 2)[0])
+
+    def gradients(kept):
+        layer = KernelConvoluted(base, 0.7, count, gradient_samples=kept, sampling=sampling)
+        layer.build(x.shape)
+
+        def one(_):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((layer(x, training=True) - 1) ** 2)
+            flat = [tf.reshape(g, [-1]) for g in tape.gradient(loss, base.trainable_weights)]
+            return tf.concat(flat, 0)
+
+        repeat = tf.function(lambda: tf.map_fn(one, tf.zeros(1500), parallel_iterations=1))
+        return repeat().numpy()
+
+    exact, subsampled = gradients(None), gradients(1)
+    assert_mean(subsampled - exact, 0)
+    assert subsampled.var(0).sum() > exact.var(0).sum()
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_samples": 2, "chunk_size": 1}])
+def test_state_and_penalties_count_once(options):
+    class Penalised(layers.Layer):
+        def call(self, x):
+            self.add_loss(ops.sum(ops.ones_like(x)))
+            return x
+
+    def run(wrap):
+        norm = layers.BatchNormalization(momentum=0.5)
+        base = dense_net(
+            4, 3, norm, Penalised(), kernel_regularizer="l2", activity_regularizer="l1"
+        )
+        model = wrap(base)
+
+        @tf.function
+        def step(x):
+            model(x, training=True)
+            return tf.add_n(model.losses)
+
+        return step(table()[0]), norm.moving_mean.numpy(), norm.moving_variance.numpy()
+
+    smoothed = run(lambda base: kcm.KCM(base, 1e-6, 5, **options))
+    for actual, expected in zip(smoothed, run(lambda base: base), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_every_draw_has_its_own_dropout_mask():
+    layer = KernelConvoluted(layers.Dropout(0.5), 1e-6, 4, gradient_samples=1, chunk_size=1)
+    call = tf.function(lambda: layer(tf.ones((4000, 1)), training=True))
+    first, second = call() - 1, call() - 1
+    assert_mean(first**2, 1 / 4)
+    assert_mean(first * second, 0)
+
+
+def test_stateless_call_reaches_every_draw():
+    layer = KernelConvoluted(dense_net(), 0.1, 4)
+    layer.build((None, 4))
+    zeros = [ops.zeros(v.shape) for v in layer.trainable_variables]
+    y, _ = layer.stateless_call(zeros, layer.non_trainable_variables, tf.ones((2, 4)))
+    np.testing.assert_array_equal(y, 0)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3, 2, 2)])
+def test_any_rank(shape):
+    layer = KernelConvoluted(layers.Identity(), 0.1, 3)
+    x = np.arange(4 * np.prod(shape, dtype=int), dtype="uint8").reshape(4, *shape)
+    np.testing.assert_allclose(layer(x), x, atol=1e-4)
+    assert layer(x, training=True).shape == x.shape
+
+
+def test_masks_pass_through_a_block():
+    def model(noise):
+        keras.utils.set_random_seed(0)
+        embedding, block, head = (
+            layers.Embedding(5, 3, mask_zero=True),
+            layers.Dense(2),
+            layers.GRU(2),
+        )
+        tokens = keras.Input((None,), dtype="int32")
+        block = KernelConvoluted(block, noise, 3, inference="random")
+        return keras.Model(tokens, head(block(embedding(tokens))))
+
+    np.testing.assert_allclose(
+        model(1e-6).predict(np.array([[1, 2, 0, 0]]), verbose=0),
+        model(None)(np.array([[1, 2]])),
+        atol=1e-5,
+    )
+
+
+def test_noise_does_not_hide_padding_from_a_masking_layer():
+    base = keras.Sequential(
+        [keras.Input((3, 1)), layers.Masking(), layers.GlobalAveragePooling1D()]
+    )
+    y = kcm.KCM(base, 0.1)(np.array([[[3.0], [0], [0]]]))
+    np.testing.assert_allclose(y, 3, atol=1e-5)
+
+
+def test_each_input_has_its_own_noise():
+    inputs = [keras.Input((1,), name="b"), keras.Input((1,), name="a")]
+    base = keras.Model(inputs, [layers.Identity()(x) for x in inputs])
+    layer = KernelConvoluted(base, {"a": None, "b": 2.0}, 4)
+    b, a = layer({"a": tf.ones(4000), "b": tf.zeros((4000, 1))}, training=True)
+    np.testing.assert_array_equal(a, 1)
+    assert_mean(b**2, 1)
+
+
+class Tokens(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.embedding = layers.Embedding(9, 2)
+
+    def call(self, inputs):
+        return self.embedding(inputs["ids"][:, 0]) + inputs["values"]
+
+
+def test_token_ids_are_never_perturbed():
+    with pytest.raises(ValueError, match="Embedding"):
+        kcm.KCM(keras.Sequential([keras.Input((3,)), layers.Embedding(9, 2)]), 0.1)
+    x = {"ids": np.array([[3], [4]]), "values": np.ones((2, 2))}
+    with pytest.raises(ValueError, match="Embedding"):
+        kcm.KCM(Tokens(), 0.1)(x)
+    with pytest.raises(ValueError, match=r"`mixup`.*Embedding"):
+        kcm.KCM(Tokens(), mixup=1.0)(x)
+    model = kcm.KCM(Tokens(), {"ids": None, "values": 0.1})
+    np.testing.assert_allclose(model(x), model.base(x), atol=1e-6)
+
+
+def test_warns_only_when_the_dtype_would_lose_the_noise(recwarn):
+    keras.mixed_precision.set_global_policy("mixed_bfloat16")
+    x = np.full((2, 8, 8, 3), 0.5, "float32")
+    protected = kcm.KCM(kcm.applications.small((8, 8, 3)), 0.002)
+    assert not np.array_equal(protected(x, training=True), protected(x, training=True))
+    KernelConvoluted(layers.Dense(2), 0.5)(x)
+    assert not [w for w in recwarn if "round away" in str(w.message)]
+    for scale, inputs in (0.001, x), (0.5, 200 * x):
+        with pytest.warns(UserWarning, match="bfloat16.*round away"):
+            KernelConvoluted(layers.Dense(2), scale)(inputs)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_samples": 0}, r"`num_samples`.*got 0.*noise=None"),
+        ({"num_samples": 2, "gradient_samples": 3}, r"`gradient_samples` \(3\)"),
+        ({"chunk_size": 1.5}, r"`chunk_size`.*1.5"),
+        ({"sampling": "halton"}, r"`sampling`.*halton"),
+        ({"sampling": "antithetic", "num_samples": 3}, "even"),
+        ({"sampling": "antithetic", "noise": kcm.noise.Empirical([1.0])}, "symmetric"),
+        ({"noise": kcm.noise.Gaussian([1, 2, 3])}, r"`scale`.*broadcast"),
+        ({"noise": [0.1, 0.2]}, "2 entries for 1 input"),
+        ({"inference_samples": 10**10}, "GiB"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        kcm.KCM(dense_net(), **{"noise": 0.1, **options})
+
+
+def test_fixed_offsets_need_one_size():
+    layer = KernelConvoluted(layers.Identity(), 0.1)
+    with pytest.raises(ValueError, match="inference='random'"):
+        layer(keras.Input((None, 2)))
+    layer(tf.zeros((1, 3, 2)))
+    with pytest.raises(ValueError, match="inference='random'"):
+        layer(tf.zeros((1, 1, 2)))
+
+
+def test_keras_2_model_is_refused():
+    import tf_keras
+
+    with pytest.raises(TypeError, match="Keras 2"):
+        kcm.KCM(tf_keras.Sequential([tf_keras.layers.Dense(1)]), 0.1)

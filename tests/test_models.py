@@ -1,0 +1,245 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, losses, ops
+
+import keras_kcm as kcm
+from keras_kcm.layers.mixup import Pairing
+from tests.helpers import assert_same_weights, dense_net, sparse_loss, table
+
+
+class KnownMixup(kcm.layers.Mixup):
+    """Lambda is 0.3, and each row's partner is the next."""
+
+    def _pair(self, rows):
+        return Pairing((tf.range(rows) + 1) % rows, tf.fill([rows], 0.3))
+
+
+def blend(x):
+    return 0.7 * x + 0.3 * np.roll(x, -1, 0)
+
+
+def first_loss(base, loss, x, y, mix="losses", **options):
+    model = kcm.KCM(base, mixup=KnownMixup(mix=mix))
+    model.compile(keras.optimizers.SGD(0.0), loss)
+    return model.fit(x, y, shuffle=False, verbose=0, **options).history["loss"][0]
+
+
+def constant(value):
+    bias = keras.initializers.Constant(value)
+    head = layers.Dense(len(value), kernel_initializer="zeros", bias_initializer=bias)
+    return keras.Sequential([keras.Input((1,)), head])
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_one_step_of_algorithm_1_in_numpy(jit_compile):
+    drawn = []
+
+    class Recorded(kcm.noise.Gaussian):
+        def _sample(self, shape, seed, dtype):
+            drawn.append(np.random.default_rng(len(drawn)).normal(size=shape).astype(dtype))
+            return tf.constant(drawn[-1])
+
+    x, y = table(6, 2)[0], np.array([1.0, -1, -1, 1, 1, -1])
+    base = keras.Sequential(
+        [
+            keras.Input((2,)),
+            layers.Dense(5, "relu", use_bias=False),
+            layers.Dense(1, use_bias=False),
+        ]
+    )
+    w1, w2 = base.get_weights()
+    model = kcm.KCM(base, Recorded(1.0), 3, KnownMixup(mix="labels"), share_noise=True)
+    model.compile(keras.optimizers.SGD(0.1), kcm.losses.Hinge(), jit_compile=jit_compile)
+    loss = model.train_on_batch(x, y)
+
+    copies = blend(x) - np.concatenate(drawn[-2:])[:, None]
+    hidden = np.maximum(copies @ w1, 0)
+    margin = blend(y) * (hidden @ w2).mean(0)[:, 0]
+    slope = -blend(y) * (margin < 1) / (6 * 3)
+    step2 = np.einsum("nbh,b->h", hidden, slope)[:, None]
+    step1 = np.einsum("nbd,nbh,b,h->dh", copies, hidden > 0, slope, w2[:, 0])
+    assert loss == pytest.approx(np.maximum(1 - margin, 0).mean(), abs=1e-6)
+    for actual, expected in zip(
+        base.get_weights(), [w1 - 0.1 * step1, w2 - 0.1 * step2], strict=True
+    ):
+        np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("y", [np.array([0, 2]), np.array([[0], [2]]), np.array([0, 2], "uint8")])
+def test_class_indices_in_any_form(y):
+    base, x = dense_net(), table(2)[0]
+    expected = -(np.array([[0.7, 0, 0.3], [0.3, 0, 0.7]]) * ops.log_softmax(base(blend(x)))).numpy()
+    assert first_loss(base, sparse_loss(), x, y) == pytest.approx(expected.sum() / 2, abs=1e-6)
+
+
+@pytest.mark.parametrize("mix", ["losses", "labels"])
+def test_class_weights_follow_their_labels(mix):
+    options = {"mix": mix, "class_weight": {0: 1, 1: 10}}
+    loss = first_loss(
+        constant([0.8, 0.2]), "categorical_crossentropy", np.eye(2, 1), np.eye(2), **options
+    )
+    second_row = -7 * np.log(0.2) - 0.3 * np.log(0.8)
+    assert 2 * loss - second_row == pytest.approx(4.9845, abs=1e-4)
+
+
+@pytest.mark.parametrize(("mix", "rows"), [("labels", (0.2, 1.8)), ("losses", (0.9, 2.1))])
+@pytest.mark.parametrize(("loss", "y"), [(kcm.losses.Hinge(), [1, -1]), ("hinge", [1, 0])])
+def test_hinge(mix, rows, loss, y):
+    actual = first_loss(constant([2.0]), loss, np.eye(2, 1), np.array(y), mix)
+    assert actual == pytest.approx(np.mean(rows), abs=1e-6)
+
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(
+    ("loss", "y", "outputs"),
+    [
+        (losses.BinaryCrossentropy(True), RNG.integers(0, 2, 5), (1,)),
+        (losses.BinaryCrossentropy(True), RNG.integers(0, 2, (5, 3)), (3,)),
+        (losses.MeanSquaredError(reduction="sum"), RNG.normal(size=5), (1,)),
+        (losses.Huber(reduction="mean_with_sample_weight"), RNG.normal(size=(5, 2)), (2,)),
+        (sparse_loss(), RNG.integers(0, 3, (5, 4)), (4, 3)),
+        (sparse_loss(ignore_class=2), RNG.integers(0, 3, 5), (3,)),
+        (sparse_loss(), RNG.integers(0, 3, (5, 2, 4)), (2, 4, 3)),
+    ],
+    ids=["binary", "multi-label", "sum", "weighted-mean", "timesteps", "ignored", "pixels"],
+)
+def test_mixed_loss_is_the_blend_of_two_stock_losses(loss, y, outputs, weighted):
+    base = keras.Sequential([dense_net(4, int(np.prod(outputs))), layers.Reshape(outputs)])
+    x, shape = table(5)[0], (5, *outputs[:-1])
+    weight = np.linspace(1, 2, np.prod(shape)).reshape(shape) if weighted else np.ones(shape)
+    y_pred = base(blend(x))
+    expected = 0.7 * loss(y, y_pred, weight)
+    expected += 0.3 * loss(np.roll(y, -1, 0), y_pred, np.roll(weight, -1, 0))
+    actual = first_loss(base, loss, x, y, sample_weight=weight if weighted else None)
+    assert actual == pytest.approx(float(expected), rel=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"mixup": 1.0}, {"noise": 0.1, "num_samples": 3}])
+def test_saturated_softmax_keeps_its_gradient(options):
+    base = keras.Sequential([constant([60.0, 0.0]), layers.Activation("softmax")])
+    model = kcm.KCM(base, **options)
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    assert model.train_on_batch(np.eye(2, 1), np.array([1, 1])) == pytest.approx(60, rel=1e-5)
+    assert base.get_weights()[1][0] == pytest.approx(59.99)
+
+
+def test_padded_timesteps_are_neither_mixed_nor_scored():
+    base = keras.Sequential(
+        [keras.Input((2, 1)), layers.Masking(), layers.Dense(1, kernel_initializer="ones")]
+    )
+    x, y = np.array([[[1.0], [2]], [[3], [0]]]), np.array([[[1.0], [5]], [[2], [99]]])
+    steps = [0.7 * 0.6**2 + 0.3 * 0.4**2, 3**2, 0.7 * 0.4**2 + 0.3 * 1.4**2]
+    assert first_loss(base, "mse", x, y) == pytest.approx(np.mean(steps), rel=1e-5)
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+@pytest.mark.parametrize("mix", ["losses", "labels"])
+def test_two_heads_share_lambda_and_partner(as_dict, mix):
+    inputs = {"p": keras.Input((4,), name="p"), "q": keras.Input((4,), name="q")}
+    heads = {
+        "z": layers.Dense(3, name="z")(inputs["p"]),
+        "a": layers.Dense(1, name="a")(inputs["q"]),
+    }
+    base = (
+        keras.Model(inputs, heads)
+        if as_dict
+        else keras.Model([*inputs.values()], [*heads.values()])
+    )
+    p, labels = table(6)
+    y = {"z": np.eye(3)[labels], "a": labels[:, None] % 2}
+    weight = {"z": np.linspace(1, 2, 6), "a": np.linspace(3, 0, 6)}
+    loss = {"z": losses.CategoricalCrossentropy(True), "a": losses.BinaryCrossentropy(True)}
+    model = kcm.KCM(base, mixup=KnownMixup(mix=mix))
+    model.compile(
+        keras.optimizers.SGD(0.0), loss, {"z": 1.0, "a": 0.5}, metrics={"z": ["accuracy"]}
+    )
+    logs = model.fit({"p": p, "q": -p}, y, sample_weight=weight, shuffle=False, verbose=0).history
+    expected = {}
+    for name, x in ("z", p), ("a", -p):
+        y_pred = base.get_layer(name)(blend(x))
+        other = loss[name](np.roll(y[name], -1, 0), y_pred, np.roll(weight[name], -1))
+        expected[name] = float(0.7 * loss[name](y[name], y_pred, weight[name]) + 0.3 * other)
+        assert logs[f"{name}_loss"][0] == pytest.approx(expected[name], rel=1e-5)
+    assert logs["loss"][0] == pytest.approx(expected["z"] + 0.5 * expected["a"], rel=1e-5)
+    assert logs["z_accuracy"][0] == pytest.approx(
+        np.mean(np.argmax(base.get_layer("z")(blend(p)), 1) == labels)
+    )
+
+
+def test_class_indices_are_refused_as_mixed_labels():
+    with pytest.raises(ValueError, match=r"(?s)mix='labels'.*One-hot"):
+        first_loss(dense_net(), sparse_loss(), *table(), mix="labels")
+
+
+def test_with_neither_it_trains_as_the_base():
+    def run(wrap):
+        base = dense_net(
+            4, 3, layers.BatchNormalization(), layers.Dropout(0.2, seed=1), kernel_regularizer="l2"
+        )
+        model = wrap(base)
+        model.compile("adam", sparse_loss(), metrics=["accuracy"])
+        options = {"validation_split": 0.2, "shuffle": False, "verbose": 0}
+        history = model.fit(*table(20), batch_size=5, epochs=2, **options).history
+        return base, history, model.evaluate(*table(), verbose=0)
+
+    plain, wrapped = run(lambda base: base), run(kcm.KCM)
+    assert_same_weights(plain[0], wrapped[0])
+    assert plain[1].keys() == wrapped[1].keys()
+    np.testing.assert_allclose([*plain[1].values()], [*wrapped[1].values()], atol=1e-6)
+    np.testing.assert_allclose(plain[2], wrapped[2], atol=1e-6)
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class Subclassed(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.hidden, self.head = layers.Dense(16, "relu"), layers.Dense(3)
+
+    def call(self, x):
+        return self.head(self.hidden(x))
+
+
+@pytest.mark.parametrize(
+    "make", [Subclassed, lambda: keras.Sequential([layers.Dense(16, "relu"), layers.Dense(3)])]
+)
+def test_an_unbuilt_base_learns_from_tf_data_and_reloads(make, tmp_path):
+    x, y = table(61)
+    x += 4 * np.eye(3, 4, dtype="float32")[y]
+    model = kcm.KCM(make(), 0.1, 3, mixup=0.4, gradient_samples=1)
+    model.compile(
+        keras.optimizers.Adam(0.05), sparse_loss(), metrics=["accuracy"], steps_per_execution=3
+    )
+    data = tf.data.Dataset.from_tensor_slices((x, y)).batch(10)  # The last batch has one row.
+    best = keras.callbacks.ModelCheckpoint(tmp_path / "model.keras")
+    history = model.fit(data, epochs=5, validation_data=data, callbacks=[best], verbose=0).history
+    assert history["val_accuracy"][-1] > 0.9
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for each in model, loaded:  # The optimiser and both random streams carry on alike.
+        each.train_on_batch(x, y)
+    assert_same_weights(model, loaded)
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_mixed_precision_trains(policy):
+    keras.mixed_precision.set_global_policy(policy)
+    base = dense_net()
+    keras.mixed_precision.set_global_policy("float32")
+    model, before = kcm.KCM(base, 0.3, 2, mixup=1.0), base.get_weights()[0]
+    model.compile("adam", sparse_loss())
+    assert np.isfinite(model.fit(*table(), batch_size=2, verbose=0).history["loss"][0])
+    assert not np.array_equal(before, base.get_weights()[0])
+    assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer) == ("_f" in policy)
+
+
+def test_a_custom_training_step_is_not_dropped_silently():
+    class Custom(Subclassed):
+        def train_step(self, data):
+            return {}
+
+    with pytest.warns(UserWarning, match="train_step"):
+        kcm.KCM(Custom(), 0.1)
