@@ -9,9 +9,8 @@ from typing import Any
 def count(name: str, value: Any, remedy: str = "", *, minimum: int = 1) -> int:
     """Returns `value` as an int, if it is a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise ValueError(
-            f"`{name}` must be a whole number of at least {minimum}, got {value!r}. {remedy}".strip()
-        )
+        problem = f"`{name}` must be a whole number of at least {minimum}, got {value!r}."
+        raise ValueError(f"{problem} {remedy}".strip())
     return int(value)
 
 

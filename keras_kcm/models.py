@@ -235,7 +235,7 @@ def _warn_of_custom_training(base: keras.Layer) -> None:
         stock = getattr(keras.Model, method)
         if getattr(type(base), method, stock) is not stock:
             warnings.warn(
-                f"'{base.name}' has its own `{method}`, which KCM does not call. Use `add_loss`, or "
-                "keep that model and put `kcm.layers.KernelConvoluted` inside it.",
+                f"'{base.name}' has its own `{method}`, which KCM does not call. Use `add_loss`, "
+                "or keep that model and put `kcm.layers.KernelConvoluted` inside it.",
                 stacklevel=3,
             )

@@ -18,7 +18,8 @@ def test_masks_reach_losses():
 def test_logits_reach_losses():
     probabilities = keras.activations.softmax(tf.constant([[50.0, 0.0]]))
     y_pred = hooks.with_logits(probabilities + 0, hooks.get_logits(probabilities))
-    assert float(keras.losses.sparse_categorical_crossentropy([1], y_pred)[0]) == pytest.approx(50)
+    loss = keras.losses.sparse_categorical_crossentropy(tf.constant([1]), y_pred)
+    assert float(loss[0]) == pytest.approx(50)
 
 
 def test_layers_within_plain_layers_are_listed():

@@ -149,6 +149,6 @@ def format_certificates(report: dict[str, Any]) -> str:
     return (
         format_table([f"L2 radius ({report['units']})", "Certified accuracy (%)"], rows)
         + f"\n{len(report['labels'])} test examples, {report['num_samples']:,} draws each, failure "
-        f"probability {report['failure_probability']:g}; {report['labels'].count(-1)} abstained and "
-        f"count as errors.\nThe certificate is for the {report['classifier']}."
+        f"probability {report['failure_probability']:g}; {report['labels'].count(-1)} abstained "
+        f"and count as errors.\nThe certificate is for the {report['classifier']}."
     )

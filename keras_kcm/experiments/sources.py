@@ -62,7 +62,7 @@ def _load_npz(path: Path) -> Dataset:
             keys = {key.lower(): key for key in file.files}
             if missing := [key for key in _KEYS if key not in keys]:
                 raise RunError(
-                    f"{path} lacks {', '.join(missing)}; it has {', '.join(file.files) or 'no key'}. "
+                    f"{path} lacks {', '.join(missing)}; it has {file.files}. "
                     "Save it with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
                 )
             arrays = {key: file[keys[key]] for key in (*_KEYS, "class_names") if key in keys}

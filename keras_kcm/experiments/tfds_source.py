@@ -33,7 +33,7 @@ def load_tfds(name: str, size: int | None) -> Dataset:
         builder = tfds.builder(name, try_gcs=False)
     except (tfds.core.DatasetNotFoundError, ValueError):
         raise RunError(
-            f"--data {name} is not a file, a folder, 'digits', 'moons' or a TFDS name. {_LOCAL_DATA}"
+            f"--data {name} is not a file, a folder, digits, moons or a TFDS name. {_LOCAL_DATA}"
         ) from None
     image, label = _features(tfds, name, builder.info)
     try:

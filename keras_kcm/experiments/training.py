@@ -146,7 +146,8 @@ class _Run:
         served = self.build(for_training=False)
         served.set_weights(model.get_weights())
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        served.compile(None, loss, metrics=["accuracy"])
+        served.compile("sgd", loss, metrics=["accuracy"])  # Ready to evaluate, with no state.
+        served.optimizer.build(served.trainable_variables)
         result: dict[str, Any] = {"format_version": run_folder.FORMAT_VERSION}
         result |= {
             name: getattr(self.settings, name) for name in ("rule", "model", "epochs", "seed")

@@ -27,7 +27,7 @@ def require_layer(name: str, layer: Any) -> None:
         return
     if any(cls.__module__.startswith("tf_keras.") for cls in type(layer).__mro__):
         raise TypeError(
-            f"`{name}` is a tf_keras (Keras 2) {type(layer).__name__}, and keras_kcm needs Keras 3. "
+            f"`{name}` is a tf_keras (Keras 2) {type(layer).__name__}, but this needs Keras 3. "
             "Build it with `import keras`, and unset TF_USE_LEGACY_KERAS."
         )
     raise TypeError(

@@ -209,7 +209,7 @@ class KernelConvoluted(SeededLayer):
         size = count * math.prod(example_shape) * np.dtype(dtype).itemsize
         if size > _MAX_OFFSET_BYTES:
             raise ValueError(
-                f"{count} fixed offsets of shape {example_shape} would take {size / 2**30:.1f} GiB, "
+                f"{count} fixed offsets of shape {example_shape} take {size / 2**30:.1f} GiB, "
                 "above the limit of 2. Lower `inference_samples`, or pass `inference='random'`."
             )
         seed = random.getrandbits(31) if self.seed is None else self.seed + 7919 * index

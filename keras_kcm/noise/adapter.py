@@ -132,7 +132,7 @@ def _encode(value: Any) -> Any:
         return {}
     raise ValueError(
         f"The noise cannot be saved, because it holds {value!r}. Only TFP's own distributions and "
-        "bijectors with numeric parameters can be; `kcm.noise.Empirical` can hold samples of others."
+        "bijectors with numeric parameters can be; `kcm.noise.Empirical` holds samples of others."
     )
 
 

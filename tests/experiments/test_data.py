@@ -52,7 +52,7 @@ def test_bad_npz(tmp_path, arrays, message):
 
 def test_missing_key_and_size_limit(tmp_path, monkeypatch):
     np.savez(tmp_path / "a.npz", X_train=X, y_train=Y, x_test=X)
-    with pytest.raises(RunError, match="lacks y_test; it has X_train"):
+    with pytest.raises(RunError, match=r"lacks y_test; it has .*X_train"):
         sources.load(str(tmp_path / "a.npz"))
     monkeypatch.setattr(dataset, "MAX_BYTES", 100)
     with pytest.raises(RunError, match="above the limit"):
@@ -107,7 +107,7 @@ def test_cifar10_through_tfds(tfds, tmp_path):
         "cifar10",
         "3.0.2",
         tfds.features.FeaturesDict(features),
-        {"train": rows, "test": rows.take(2)},
+        {"train": rows.take(6), "test": rows.take(2)},
         data_dir=tmp_path,
     )
     data = sources.load("CIFAR10")
