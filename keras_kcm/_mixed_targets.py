@@ -33,9 +33,18 @@ class Head:
 
     def unreduced_loss(self) -> tf.Tensor:
         """Only its shape is used, so a graph never computes it."""
-        function = self.loss.call if isinstance(self.loss, keras.Loss) else self.loss
         y = keras.tree.map_structure(lambda y: tf.cast(y, tf.float32), self.y)
-        return function(y, tf.cast(self.y_pred, tf.float32))
+        y_pred = tf.cast(self.y_pred, tf.float32)
+        if isinstance(self.loss, keras.Loss):
+            return self.loss.call(y, y_pred)
+        if tf.is_tensor(y):  # Keras reconciles a last axis of 1 before it calls a function.
+            low, high = sorted((y, y_pred), key=lambda x: len(x.shape))
+            if len(high.shape) == len(low.shape) + 1 and high.shape[-1] == 1:
+                rank = max(len(low.shape), 2)
+                y, y_pred = (
+                    x[..., 0] if len(x.shape) > rank else to_rank(x, rank) for x in (y, y_pred)
+                )
+        return self.loss(y, y_pred)
 
 
 def split_heads(model: keras.Model, y: Any, y_pred: Any, weight: Any) -> list[Head]:
@@ -43,16 +52,18 @@ def split_heads(model: keras.Model, y: Any, y_pred: Any, weight: Any) -> list[He
     outputs = keras.tree.flatten_with_path(y_pred)
     names: Sequence[str | None] = getattr(model, "output_names", None) or [None] * len(outputs)
     heads = []
-    for (path, output), name in zip(outputs, names, strict=True):
+    for index, ((path, output), name) in enumerate(zip(outputs, names, strict=True)):
         loss, labels, weights = (
-            _select(given, path, name) for given in (getattr(model, "loss", None), y, weight)
+            _select(given, path, name, index) for given in (getattr(model, "loss", None), y, weight)
         )
         loss = keras.losses.get(loss) if isinstance(loss, str | type) else loss
         heads.append(Head(loss() if isinstance(loss, type) else loss, labels, output, weights))
     return heads
 
 
-def _select(given: Any, path: tuple[Any, ...], name: str | None) -> Any:
+def _select(given: Any, path: tuple[Any, ...], name: str | None, index: int) -> Any:
+    if isinstance(given, list | tuple) and path and isinstance(path[0], str):
+        path = (index,)  # A list for dict outputs follows the sorted keys.
     for key in path or (0,):
         if isinstance(given, Mapping) and (key in given or name in given or path):
             given = given.get(key, given.get(name))
@@ -78,6 +89,8 @@ def mix_losses(head: Head, pairing: Pairing, partner_padding: tf.Tensor | None) 
         return Head(head.loss, None, y_pred, None)
 
     losses = head.unreduced_loss()
+    if not losses.shape.rank:
+        return _swap_labels(head, pairing, partner_padding)
     weight = tf.concat([1 - pairing.share, pairing.share], 0)
     weight = to_rank(weight, len(losses.shape))
     if head.weight is not None:
@@ -89,6 +102,22 @@ def mix_losses(head: Head, pairing: Pairing, partner_padding: tf.Tensor | None) 
     if head.reduction in ("mean", "sum_over_batch_size"):
         weight *= 2  # The mean now divides by twice as many rows.
     return Head(head.loss, keras.tree.map_structure(own_then_partner, head.y), y_pred, weight)
+
+
+def _swap_labels(head: Head, pairing: Pairing, partner_padding: tf.Tensor | None) -> Head:
+    """For a loss that reduces over the batch itself, and so cannot weigh rows.
+
+    A row takes its partner's label with probability lambda. For a mean over rows, that has the
+    mixed loss as its expectation.
+    """
+
+    def swap(x: tf.Tensor | None) -> tf.Tensor | None:
+        if x is None:
+            return None
+        swapped = to_rank(pairing.swapped(), len(x.shape))
+        return tf.where(swapped, _partner(x, head, pairing, partner_padding), x)
+
+    return Head(head.loss, keras.tree.map_structure(swap, head.y), head.y_pred, swap(head.weight))
 
 
 def mix_labels(head: Head, pairing: Pairing, partner_padding: tf.Tensor | None) -> Head:

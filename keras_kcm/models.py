@@ -72,7 +72,7 @@ class KCM(BuildFromLocalBatch):
         if declared is not None and (
             self.smoothed.inference == "random" or all(None not in x.shape[1:] for x in specs)
         ):
-            self(keras.tree.map_structure(lambda x: keras.KerasTensor(x.shape, x.dtype), declared))
+            self.build(keras.tree.map_structure(lambda x: x.shape, declared))
 
     @property
     def base(self) -> keras.Layer:
@@ -103,8 +103,7 @@ class KCM(BuildFromLocalBatch):
     def build(self, input_shape: Any) -> None:
         if not self.smoothed.built:
             self.smoothed.build(input_shape)
-        specs = self.smoothed._input_specs.value
-        if self.mixup is not None and any(inspection.discrete_inputs(self.base, specs)):
+        if self.mixup is not None and any(self.smoothed._discrete_inputs()):
             raise ValueError(
                 f"`mixup` would blend an input that '{self.base.name}' reads as integers, flags or "
                 "text, as an Embedding does. Pass `mixup=None`, train on embedded inputs, or "
@@ -222,8 +221,8 @@ class KCM(BuildFromLocalBatch):
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         self.smoothed.build_from_config(config)
-        if not self.built:  # Keras exports only a model that has been called.
-            self(self.smoothed._input_specs.value)
+        if not self.built:
+            self.build(config["input_shape"])
 
 
 def _count_rows(x: Any) -> tf.Tensor:

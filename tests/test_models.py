@@ -120,11 +120,15 @@ def test_mixed_loss_is_the_blend_of_two_stock_losses(loss, y, outputs, weighted)
 
 
 @pytest.mark.parametrize("options", [{"mixup": 1.0}, {"noise": 0.1, "num_samples": 3}])
-def test_saturated_softmax_keeps_its_gradient(options):
-    base = keras.Sequential([constant([60.0, 0.0]), layers.Activation("softmax")])
+@pytest.mark.parametrize(
+    ("bias", "activation", "loss", "label"),
+    [([60.0, 0.0], "softmax", "sparse_categorical", 1), ([60.0], "sigmoid", "binary", 0)],
+)
+def test_saturated_outputs_keep_their_gradient(options, bias, activation, loss, label):
+    base = keras.Sequential([constant(bias), layers.Activation(activation)])
     model = kcm.KCM(base, **options)
-    model.compile("sgd", "sparse_categorical_crossentropy")
-    assert model.train_on_batch(np.eye(2, 1), np.array([1, 1])) == pytest.approx(60, rel=1e-5)
+    model.compile("sgd", f"{loss}_crossentropy")
+    assert model.train_on_batch(np.eye(2, 1), np.full(2, label)) == pytest.approx(60, rel=1e-5)
     assert base.get_weights()[1][0] == pytest.approx(59.99)
 
 
@@ -243,3 +247,29 @@ def test_a_custom_training_step_is_not_dropped_silently():
 
     with pytest.warns(UserWarning, match="train_step"):
         kcm.KCM(Custom(), 0.1)
+
+
+def test_a_compiled_base_does_not_hide_the_logs():
+    base, (x, y) = dense_net(), table()
+    base.compile("sgd", sparse_loss(), metrics=["accuracy"])
+    model = kcm.KCM(base, 1e-6)
+    model.compile("sgd", sparse_loss(), metrics=["accuracy"])
+    np.testing.assert_allclose(
+        model.evaluate(x, y, verbose=0), base.evaluate(x, y, verbose=0), atol=1e-5
+    )
+
+
+def test_a_loss_over_the_whole_batch_is_mixed_on_average():
+    y = np.arange(4000) % 2 * np.arange(1, 4001) / 4000
+    base = keras.Sequential([keras.Input((1,)), layers.Dense(1, kernel_initializer="ones")])
+    actual = first_loss(base, lambda a, b: ops.mean((a - b) ** 2), y, y, batch_size=4000)
+    own, other = (y - blend(y)) ** 2, (np.roll(y, -1) - blend(y)) ** 2
+    error = np.sqrt(0.21 * np.sum((own - other) ** 2)) / len(y)
+    assert abs(actual - np.mean(0.7 * own + 0.3 * other)) < 5 * error
+
+
+def test_lists_serve_for_dict_outputs():
+    inputs, (x, y) = keras.Input((4,)), table()
+    base = keras.Model(inputs, {"a": layers.Dense(1)(inputs), "b": layers.Dense(1)(inputs)})
+    by_key = first_loss(base, {"a": "mse", "b": "mae"}, x, {"a": y, "b": -y})
+    assert first_loss(base, ["mse", "mae"], x, [y, -y]) == pytest.approx(by_key)

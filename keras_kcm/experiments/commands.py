@@ -40,6 +40,12 @@ def train(args: argparse.Namespace) -> None:
     folder = RunFolder(_out(args, f"{settings.rule}-seed-{settings.seed}"))
     devices = strategy.choose(args.strategy, args.cpu_replicas)
     data = sources.load(args.data, settings.image_size)
+    numbers = [str(index) for index in range(len(data.class_names))]
+    if data.class_names != numbers and all(name.lstrip("-").isdigit() for name in data.class_names):
+        print(f"The model's outputs are, in order, the labels {', '.join(data.class_names)}.")
+    for name, used in ("noise", settings.smooths), ("alpha", settings.mixes):
+        if getattr(args, name) is not None and not used:
+            print(f"--{name} has no effect with --rule {settings.rule}.")
     if folder.finished and not args.overwrite:
         print(f"{folder.path} already holds a finished run; --overwrite would replace it.")
     result = training.train(settings, data, folder, devices, overwrite=args.overwrite)

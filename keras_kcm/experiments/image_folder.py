@@ -1,5 +1,6 @@
 """Reads a folder with one subfolder of images per class."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,8 @@ _TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 
 def load_folder(root: Path, size: int | None) -> Dataset:
     """Uses `train/` and `test/` if the folder has them, and otherwise holds out a fifth."""
-    folders = {path.name.lower(): path for path in _subfolders(root)}
-    train_root = folders.get("train") or folders.get("training") or root
-    if not _subfolders(train_root):  # A class of railway pictures, not a split.
-        train_root = root
-    test_root = next((folders[name] for name in _TEST_FOLDERS if name in folders), None)
+    train_root = _split_folder(root, ("train", "training")) or root
+    test_root = _split_folder(root, _TEST_FOLDERS)
     train = _list_classes(train_root)
     if len(train) < 2:
         raise RunError(
@@ -36,6 +34,15 @@ def load_folder(root: Path, size: int | None) -> Dataset:
     everything = _read(train, names, size)
     shuffled = everything.take(np.random.default_rng(0).permutation(len(everything)))
     return Dataset(shuffled, _read(test, names, size), names)
+
+
+def _split_folder(root: Path, words: tuple[str, ...]) -> Path | None:
+    """A folder such as `Train` or `seg_train`. One without subfolders is a class, or unlabelled."""
+    for word in words:
+        for folder in _subfolders(root):
+            if word in re.split("[^a-z]+", folder.name.lower()) and _subfolders(folder):
+                return folder
+    return None
 
 
 def fit_square(image: Image.Image, size: int) -> np.ndarray:
@@ -90,6 +97,8 @@ def _decode(path: Path, size: int) -> np.ndarray:
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # `convert` would clip 16-bit grey, not scale it.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            image = image.convert("RGBA")  # What is transparent shows white, as in a viewer.
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
             return fit_square(image.convert("RGB"), size)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise RunError(

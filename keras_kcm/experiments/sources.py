@@ -21,6 +21,11 @@ def load(source: str, image_size: int | None = None) -> Dataset:
     embedded = _EMBEDDED.get(source.lower())
     if (embedded or path.is_file()) and image_size:
         raise RunError(f"--image-size resizes folders and TFDS sets, not {source}. Leave it out.")
+    if embedded and path.exists():
+        raise RunError(
+            f"--data {source} is both an embedded set and a path here. For the path, write "
+            f"./{source}; for the embedded set, run from another folder."
+        )
     if embedded:
         return embedded()
     if path.is_dir():

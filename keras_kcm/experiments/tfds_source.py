@@ -17,8 +17,11 @@ _LOCAL_DATA = (
 )
 
 
-def stay_local(tfds: Any) -> None:
-    """Stops TFDS from consulting its cloud bucket and community index, for minutes if offline."""
+def fail_fast(tfds: Any) -> None:
+    """Offline, TFDS spends minutes on its cloud bucket, its community index and retries."""
+    from tensorflow_datasets.core.download import downloader
+
+    downloader.MAX_RETRIES = 2
     tfds.core.utils.gcs_utils._is_gcs_disabled = True  # It has no public switch.
     tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
 
@@ -28,10 +31,11 @@ def load_tfds(name: str, size: int | None) -> Dataset:
     os.environ.setdefault("NO_GCE_CHECK", "true")
     import tensorflow_datasets as tfds
 
-    stay_local(tfds)
+    fail_fast(tfds)
+    local = {"try_gcs": False, "data_dir": os.environ.get("TFDS_DATA_DIR")}
     try:
-        builder = tfds.builder(name, try_gcs=False)
-    except (tfds.core.DatasetNotFoundError, ValueError):
+        builder = tfds.builder(name, **local)
+    except (tfds.core.DatasetNotFoundError, AssertionError, ValueError):
         raise RunError(
             f"--data {name} is not a file, a folder, digits, moons or a TFDS name. {_LOCAL_DATA}"
         ) from None
@@ -41,7 +45,7 @@ def load_tfds(name: str, size: int | None) -> Dataset:
             name,
             as_supervised=True,
             with_info=True,
-            try_gcs=False,
+            **local,
             download=not builder.is_prepared(),
         )
     except Exception as error:  # The downloader passes on errors of several libraries.

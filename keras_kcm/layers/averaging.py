@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kcm._keras_internals import get_mask, throwaway_scope, with_logits, with_mask
+from keras_kcm._keras_internals import get_logits, get_mask, throwaway_scope, with_logits, with_mask
 from keras_kcm.layers.inspection import batch_norms
 from keras_kcm.noise.sampling import fold_in
 
@@ -76,23 +76,38 @@ def average(
         tracked_sums = _sum_run(layer, perturb, tracked, training, seed)
 
     means = []
-    for index, first in enumerate(keras.tree.flatten(outputs)):
+    for index, first in enumerate(_terms(outputs)):
         total = _widen(first) + tracked_sums[index] if tracked_sums else _widen(first)
         mean = total / free.start
         if free_sums:
             value = (total + free_sums[index]) / (free.start + free.count)
             mean += tf.stop_gradient(tf.where(tf.math.is_finite(mean), value - mean, 0))
-        means.append(_shaped_like(first, mean))
-    return keras.tree.pack_sequence_as(outputs, means)
+        mean.set_shape(first.shape)
+        means.append(mean)
+    return _as_outputs(outputs, means)
 
 
-def _shaped_like(first: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
-    """The mean, with the dtype, static shape and mask of one draw's output."""
-    mean.set_shape(first.shape)
-    result = tf.cast(mean, first.dtype) if first.dtype.is_floating else mean
-    if tf.is_symbolic_tensor(first) and first.op.type == "Softmax":
-        result = with_logits(result, tf.math.log(mean + 1e-37))
-    return with_mask(result, get_mask(first))
+def _activation(output: tf.Tensor) -> str | None:
+    return output.op.type if tf.is_symbolic_tensor(output) else None
+
+
+def _terms(outputs: Any) -> list[tf.Tensor]:
+    """What is averaged: the outputs, then each sigmoid's complement, which rounds less near 1."""
+    flat = keras.tree.flatten(outputs)
+    return flat + [tf.sigmoid(-get_logits(y)) for y in flat if _activation(y) == "Sigmoid"]
+
+
+def _as_outputs(outputs: Any, means: list[tf.Tensor]) -> Any:
+    """The means of `_terms`, with the dtypes, masks and stable logits of one draw's outputs."""
+    flat, results = keras.tree.flatten(outputs), []
+    complements = iter(means[len(flat) :])
+    for first, mean in zip(flat, means, strict=False):
+        result = tf.cast(mean, first.dtype) if first.dtype.is_floating else mean
+        if _activation(first) in ("Sigmoid", "Softmax"):
+            other = next(complements) if _activation(first) == "Sigmoid" else tf.ones_like(mean)
+            result = with_logits(result, tf.math.log(mean + 1e-37) - tf.math.log(other + 1e-37))
+        results.append(with_mask(result, get_mask(first)))
+    return keras.tree.pack_sequence_as(outputs, results)
 
 
 def _widen(tensor: tf.Tensor) -> tf.Tensor:
@@ -117,7 +132,7 @@ def _sum_run(
                 reseeded.append((state, tf.cast(fresh, state.dtype)))
         with throwaway_scope(reseeded):
             outputs = layer(perturb(start, run.size), training=training)
-        sums = [_sum_draws(_widen(y), run, stop - start) for y in keras.tree.flatten(outputs)]
+        sums = [_sum_draws(_widen(y), run, stop - start) for y in _terms(outputs)]
         return sums if run.gradient else [tf.stop_gradient(y) for y in sums]
 
     starts = range(run.start, stop, run.size)

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_kcm._keras_internals import all_layers, get_mask, throwaway_scope, with_mask
+from keras_kcm.layers.reusable import Reusable
 
 _INDEX_LAYERS = (
     keras.layers.CategoryEncoding,
@@ -14,10 +15,11 @@ _INDEX_LAYERS = (
     keras.layers.Hashing,
     keras.layers.IntegerLookup,
 )
-# Operations that move the values of their input around without changing them.
-_REARRANGING_OPS = frozenset(
+# Operations that are applied to indices on their way to a lookup.
+_INDEX_OPS = frozenset(
     {"Cast", "ConcatV2", "ExpandDims", "GatherV2", "Identity", "Pack", "Reshape", "Slice"}
     | {"Split", "SplitV", "Squeeze", "StridedSlice", "Transpose", "Unpack"}
+    | {"AddV2", "ClipByValue", "FloorMod", "Maximum", "Minimum", "SelectV2", "Sub"}
 )
 
 
@@ -81,7 +83,8 @@ def discrete_inputs(layer: keras.Layer, specs: Any) -> list[bool]:
         discrete = ["float" not in spec.dtype for spec in keras.tree.flatten(declared)]
     else:
         discrete = [spec.dtype in ("string", "bool") for spec in flat]
-    if all(discrete) or not any(isinstance(part, _INDEX_LAYERS) for part in all_layers(layer)):
+    suspect = any("int" in spec.dtype and spec.dtype != "uint8" for spec in flat)
+    if all(discrete) or not (suspect or any(map(_takes_indices, all_layers(layer)))):
         return discrete
 
     # Keras declares token inputs as float32 by default, so follow each input through the graph.
@@ -101,13 +104,37 @@ def discrete_inputs(layer: keras.Layer, specs: Any) -> list[bool]:
     return [known or _becomes_index(x) for known, x in zip(discrete, graph.inputs, strict=False)]
 
 
+def _takes_indices(layer: keras.Layer) -> bool:
+    if isinstance(layer, Reusable):
+        return any(spec.dtype.is_integer for spec in tf.nest.flatten(layer.input_signature))
+    return isinstance(layer, _INDEX_LAYERS)
+
+
 def _becomes_index(tensor: tf.Tensor) -> bool:
-    return tensor.dtype.is_integer or any(
-        _becomes_index(output)
-        for op in tensor.consumers()
-        if op.type in _REARRANGING_OPS
-        for output in op.outputs
-    )
+    pending, seen = [tensor], set()
+    while pending:
+        tensor = pending.pop()
+        if tensor.dtype.is_integer:
+            return True
+        if tensor.dtype.is_floating and tensor.name not in seen:
+            seen.add(tensor.name)
+            pending += [y for op in tensor.consumers() if op.type in _INDEX_OPS for y in op.outputs]
+    return False
+
+
+def accepting_floats(layer: keras.Layer) -> keras.Layer:
+    """A model that declares uint8 images would truncate noisy ones; its twin shares its layers."""
+    declared = declared_inputs(layer)
+    if declared is None or all(spec.dtype != "uint8" for spec in keras.tree.flatten(declared)):
+        return layer
+
+    def widened(spec: keras.KerasTensor) -> keras.KerasTensor:
+        dtype = "float32" if spec.dtype == "uint8" else spec.dtype
+        return keras.Input(batch_shape=spec.shape, dtype=dtype, name=spec.name)
+
+    inputs = layer.input if isinstance(layer, keras.Function) else declared
+    inputs = keras.tree.map_structure(widened, inputs)
+    return keras.models.clone_model(layer, inputs, clone_function=lambda part: part)
 
 
 def padding(layer: keras.Layer, x: tf.Tensor) -> tf.Tensor | None:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm import _arguments
-from keras_kcm._keras_internals import with_mask
+from keras_kcm._keras_internals import all_layers, with_mask
 from keras_kcm.layers import averaging, inspection
 from keras_kcm.layers.reusable import as_layer
 from keras_kcm.layers.seeded import SeededLayer
@@ -97,6 +97,13 @@ class KernelConvoluted(SeededLayer):
         """The noise as `kcm.noise` objects: one, None, or a dict or list of them."""
         return self._noise.value
 
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        """Without a compiled inner model's idle trackers, which would hide the outer model's."""
+        compiled = [part for part in all_layers(self.layer) if getattr(part, "compiled", False)]
+        idle = {id(metric) for model in compiled for metric in model.metrics}
+        return [metric for metric in super().metrics if id(metric) not in idle]
+
     def _check_options(self) -> None:
         if (self.gradient_samples or 0) > self.num_samples:
             raise ValueError(
@@ -136,15 +143,20 @@ class KernelConvoluted(SeededLayer):
 
     def build(self, input_shape: Any) -> None:
         specs = self._specs(input_shape)
-        if inspection.declared_inputs(self.layer) is None:
-            # Its weights must exist before a loop or a throwaway scope first calls it.
-            with tf.init_scope():
-                self.layer(keras.tree.map_structure(self._as_quantity, specs))
         self._input_specs = _Untracked(specs)
         self._noises = _Untracked(self._noise_per_input(specs))
+        with tf.init_scope():
+            self._target = _Untracked(inspection.accepting_floats(self.layer))
+            if inspection.declared_inputs(self.layer) is None:
+                # Its weights must exist before a loop or a throwaway scope first calls it.
+                trace = self.layer.compute_output_spec if self.layer.built else self.layer
+                try:
+                    trace(self._as_perturbed(specs))
+                except (TypeError, ValueError):  # It needs integers, which is reported below.
+                    trace(specs)
         if not any(self._noises.value):
             return
-        discrete = inspection.discrete_inputs(self.layer, specs)
+        discrete = self._discrete_inputs()
         for index, spec in enumerate(keras.tree.flatten(specs)):
             noise = self._noises.value[index]
             if noise is None:
@@ -172,10 +184,18 @@ class KernelConvoluted(SeededLayer):
         typed = [keras.KerasTensor(x.shape, dtype) for x, dtype in zip(flat, dtypes, strict=True)]
         return keras.tree.pack_sequence_as(specs, typed)
 
-    def _as_quantity(self, spec: keras.KerasTensor) -> keras.KerasTensor:
-        """Integer images reach the layer as floats."""
-        is_pixels = spec.dtype == "uint8" or "float" in spec.dtype
-        return keras.KerasTensor(spec.shape, self._noise_dtype) if is_pixels else spec
+    def _as_perturbed(self, specs: Any) -> Any:
+        """The inputs as they reach the layer: integer images have become floats."""
+        flat = [
+            keras.KerasTensor(spec.shape, self._noise_dtype)
+            if noise is not None or spec.dtype == "uint8"
+            else spec
+            for spec, noise in zip(keras.tree.flatten(specs), self._noises.value, strict=True)
+        ]
+        return keras.tree.pack_sequence_as(specs, flat)
+
+    def _discrete_inputs(self) -> list[bool]:
+        return inspection.discrete_inputs(self._target.value, self._input_specs.value)
 
     def _noise_per_input(self, specs: Any) -> list[Noise | None]:
         noise, size = self.noise, len(keras.tree.flatten(specs))
@@ -225,7 +245,9 @@ class KernelConvoluted(SeededLayer):
 
     @property
     def _noise_dtype(self) -> str:
-        return "float64" if self.variable_dtype == "float64" else "float32"
+        declared = keras.tree.flatten(inspection.declared_inputs(self.layer))
+        dtypes = [self.variable_dtype, *(spec.dtype for spec in declared if spec is not None)]
+        return "float64" if "float64" in dtypes else "float32"
 
     # Calling
 
@@ -235,7 +257,9 @@ class KernelConvoluted(SeededLayer):
         noises, training = self._noises.value, bool(training)
         if not any(noises):
             masked = list(map(with_mask, flat, masks))
-            return self.layer(keras.tree.pack_sequence_as(inputs, masked), training=training)
+            return self._target.value(
+                keras.tree.pack_sequence_as(inputs, masked), training=training
+            )
 
         total = self.num_samples if training else self._num_inference
         with_gradient = (self.gradient_samples or total) if training else total
@@ -266,7 +290,7 @@ class KernelConvoluted(SeededLayer):
             return keras.tree.pack_sequence_as(inputs, list(map(stack, flat, masks, sources)))
 
         inner_seed = None if seed is None else schemes.fold_in(seed, 0)
-        return averaging.average(self.layer, perturb, runs, training, inner_seed)
+        return averaging.average(self._target.value, perturb, runs, training, inner_seed)
 
     def _stored_draws(self, index: int, x: tf.Tensor) -> schemes.Draws:
         offsets = self._offsets[str(index)]
@@ -312,7 +336,9 @@ class KernelConvoluted(SeededLayer):
             )
 
     def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-        return self.layer.compute_output_spec(keras.tree.map_structure(self._as_quantity, inputs))
+        if not self.built:
+            return self(inputs)
+        return self._target.value.compute_output_spec(self._as_perturbed(inputs))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return self.layer.compute_output_shape(input_shape)

@@ -22,6 +22,11 @@ class Pairing:
 
     partner: tf.Tensor
     share: tf.Tensor
+    seed: tf.Tensor | tuple[int, int] = (0, 0)
+
+    def swapped(self) -> tf.Tensor:
+        """True for each row with probability lambda; the same at every call."""
+        return tf.random.stateless_uniform(tf.shape(self.share), self.seed) < self.share
 
     def partner_of(self, x: tf.Tensor) -> tf.Tensor:
         return tf.gather(x, self.partner)
@@ -99,7 +104,7 @@ class Mixup(SeededLayer):
         # Rows stand in a ring of random order, and each takes the next. XLA has no shuffle.
         ring = tf.argsort(tf.random.stateless_uniform([rows], fold_in(seed, 2)))
         partner = tf.gather(ring, (tf.argsort(ring) + 1) % tf.maximum(rows, 1))
-        return Pairing(partner, tf.broadcast_to(share, [rows]))
+        return Pairing(partner, tf.broadcast_to(share, [rows]), fold_in(seed, 3))
 
     def call(self, x: Any, y: Any = None, training: bool | None = None) -> Any:
         batch = x if y is None else (x, y)

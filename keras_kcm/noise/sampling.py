@@ -89,7 +89,9 @@ def _antithetic(independent: Draws, total: int, longest_run: int) -> Draws:
         block, first = start // (2 * pairs), start % (2 * pairs)
         overlapped = 1 if count == 1 or total <= 2 * pairs else 2
         blocks = [_with_mirrors(independent(block + i, pairs)) for i in range(overlapped)]
-        return tf.gather(tf.concat(blocks, 0), first + tf.range(count))
+        # A last pass may run beyond the last draw; what it gets there is not used.
+        rows = tf.minimum(first + tf.range(count), 2 * pairs * overlapped - 1)
+        return tf.gather(tf.concat(blocks, 0), rows)
 
     return draws
 

@@ -82,7 +82,8 @@ def _follow(
     for spectra in system.rounds(dtype):
         descent.check_stable(max(spectrum.eigenvalues[-1] for spectrum in spectra))
         rounding = system.rounding * np.max([each.gain(descent, steps) for each in spectra], 0)
-        residuals = rounding + np.max([each.residual(descent, steps) for each in spectra], 0)
+        unsolved = np.max([each.residual(descent, steps) for each in spectra], 0)
+        residuals = rounding + unsolved * system.residual_scale(descent, steps)
         rows = _row_errors(system, spectra, descent, steps)
         errors = rows.sum(0) / max(len(rows), 1)
         relative = np.sqrt(errors) / size

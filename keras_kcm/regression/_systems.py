@@ -11,7 +11,7 @@ from keras_kcm.regression._memory import Plan
 from keras_kcm.regression._operators import KernelMatrix, symmetric_product
 from keras_kcm.regression._progress import Progress
 from keras_kcm.regression._solvers import Lanczos, Product, eigen_spectra
-from keras_kcm.regression._spectrum import Spectrum
+from keras_kcm.regression._spectrum import Descent, Spectrum
 
 
 class System(abc.ABC):
@@ -41,6 +41,10 @@ class System(abc.ABC):
     @abc.abstractmethod
     def rounds(self, dtype: str) -> Iterator[list[Spectrum]]:
         """Yields ever more accurate spectra. A large matrix may be stored as `dtype`."""
+
+    def residual_scale(self, descent: Descent, steps: np.ndarray) -> np.ndarray | float:
+        """Turns the solver's relative residual into a bound on the error relative to `y`."""
+        return 1.0
 
     def weights(self, coefficients: np.ndarray) -> np.ndarray:
         """Turns what the spectra expand to into weights on `centers`."""
@@ -137,6 +141,7 @@ class LowRankSystem(System):
 
     def rounds(self, dtype: str) -> Iterator[list[Spectrum]]:
         gram, moment = self._moments()
+        self._start_over_y = float(np.linalg.norm(moment) / (np.linalg.norm(self.y) or 1.0))
         held = self._features(self.x[self.held_out])
         sizes, num_targets = list(map(len, self.folds)), self.y.shape[1]
         own = np.repeat(np.repeat(np.eye(len(sizes)), sizes, 1), num_targets, 0)
@@ -149,6 +154,12 @@ class LowRankSystem(System):
             return symmetric_product(gram, vectors) - removed, predictions
 
         return self._lanczos(product, start.numpy())
+
+    def residual_scale(self, descent: Descent, steps: np.ndarray) -> np.ndarray | float:
+        # The residual is relative to F'y, and an error in it reaches the predictions through
+        # F g(F'F), whose norm is at most the root of the filter's largest value.
+        horizon = np.minimum(steps, 1 / descent.weight_decay) if descent.weight_decay else steps
+        return self._start_over_y * np.sqrt(descent.step_size * horizon)
 
     def weights(self, coefficients: np.ndarray) -> np.ndarray:
         return tf.linalg.triangular_solve(self._factor, coefficients, adjoint=True).numpy()

@@ -88,14 +88,18 @@ def test_folder_as_people_keep_it(tmp_path):
 def tfds(tmp_path, monkeypatch):
     import tensorflow_datasets
 
+    def offline(*args, **kwargs):
+        raise ConnectionError
+
+    monkeypatch.setattr("requests.Session.send", offline)
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     return tensorflow_datasets
 
 
 def test_cifar10_through_tfds(tfds, tmp_path):
-    from keras_kcm.experiments.tfds_source import stay_local
+    from keras_kcm.experiments.tfds_source import fail_fast
 
-    stay_local(tfds)
+    fail_fast(tfds)
     images, names = np.resize(X, (6, 32, 32, 3)), [f"class {i}" for i in range(10)]
     features = {
         "id": tfds.features.Text(),
@@ -117,12 +121,8 @@ def test_cifar10_through_tfds(tfds, tmp_path):
     assert sources.load("cifar10", 8).example_shape == (8, 8, 3)
 
 
-def test_tfds_failures_say_how_to_give_local_data(tfds, monkeypatch):
-    def offline(*args, **kwargs):
-        raise ConnectionError
-
-    monkeypatch.setattr(tfds.core.DatasetBuilder, "download_and_prepare", offline)
-    for name in ("cifar100", "no_such_set"):
+def test_tfds_failures_say_how_to_give_local_data(tfds):
+    for name in ("cifar100", "no_such_set", "cifar10:9.9.9"):
         with pytest.raises(RunError, match=rf"{name}.*\.npz file"):
             sources.load(name)
 
@@ -147,3 +147,12 @@ def test_workers_read_disjoint_parts_of_the_same_batches():
 
     first, second = (labels(tf.distribute.InputContext(2, worker, 2)) for worker in (0, 1))
     assert [a + b for a, b in zip(first, second, strict=True)] == labels()
+
+
+def test_named_splits_and_transparency(tmp_path):
+    for name in ("seg_train/a", "seg_train/b", "val/a", "test"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.new("RGBA", (4, 4), (0, 0, 0, 0)).save(tmp_path / name / "1.png")
+    data = sources.load(str(tmp_path))
+    assert (data.class_names, len(data.train), len(data.test)) == (["a", "b"], 2, 1)
+    assert data.train.x.min() == 255

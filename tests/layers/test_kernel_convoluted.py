@@ -55,6 +55,13 @@ def test_antithetic_pairs_cancel_across_passes(kept, chunk):
     np.testing.assert_allclose(tf.function(layer)(tf.ones((3, 2)), training=True), 1, atol=1e-6)
 
 
+def test_a_padded_last_pass_stays_within_its_pairs():
+    layer = KernelConvoluted(
+        layers.Identity(), 1.0, 4, sampling="antithetic", gradient_samples=1, chunk_size=2
+    )
+    np.testing.assert_allclose(layer(tf.ones((3, 2)), training=True), 1, atol=1e-6)
+
+
 def test_fixed_inference_is_the_mean_over_mirrored_offsets():
     base, (x, _) = dense_net(), table()
     layer = KernelConvoluted(base, 0.3, 5)
@@ -287,3 +294,30 @@ def test_keras_2_model_is_refused():
 
     with pytest.raises(TypeError, match="Keras 2"):
         kcm.KCM(tf_keras.Sequential([tf_keras.layers.Dense(1)]), 0.1)
+
+
+@pytest.mark.parametrize(
+    "lookup", [lambda t: ops.one_hot(t, 8), lambda t: tf.gather(tf.eye(9), t + 1)]
+)
+def test_indices_are_recognised_without_an_embedding(lookup):
+    class Lookup(layers.Layer):
+        def call(self, tokens):
+            return lookup(tokens)
+
+    with pytest.raises(ValueError, match="reads as integers"):
+        KernelConvoluted(Lookup(), 0.01)(np.array([[3, 4]], "int32"))
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+def test_a_model_that_declares_bytes_gets_the_whole_noise(sequential):
+    inputs, scale = keras.Input((1,), dtype="uint8"), layers.Rescaling(2.0)
+    base = keras.Sequential([inputs, scale]) if sequential else keras.Model(inputs, scale(inputs))
+    y = kcm.KCM(base, 0.1)(np.zeros((4000, 1), "uint8"), training=True)
+    assert_mean(y**2, 0.2**2)
+
+
+def test_float64_and_int64_inputs():
+    base = keras.Sequential([keras.Input((1,), dtype="float64"), layers.Identity(dtype="float64")])
+    np.testing.assert_allclose(kcm.KCM(base, 0.1)(np.array([[1 + 1e-10]])), 1 + 1e-10, rtol=1e-14)
+    layer, x = KernelConvoluted(layers.Conv2D(1, 2), 0.1), np.ones((2, 3, 3, 1), "int64")
+    np.testing.assert_allclose(layer(x), layer.layer(x.astype("float32")), atol=1e-6)
