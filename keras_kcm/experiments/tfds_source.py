@@ -79,7 +79,7 @@ def load_tfds(name: str, size: int | None) -> Dataset:
 
 
 def _features(tfds: Any, name: str, info: Any) -> tuple[Any, str]:
-    keys = info.supervised_keys or ()
+    keys = list(info.supervised_keys or ())
     if len(keys) == 2 and all(isinstance(key, str) for key in keys):
         image, label = (info.features[key] for key in keys)
         if isinstance(image, tfds.features.Image) and isinstance(label, tfds.features.ClassLabel):

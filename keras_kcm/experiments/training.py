@@ -85,7 +85,8 @@ class _Run:
             self.train, self.held_out["validation"] = self.train.hold_out(settings.validation)
         if len(np.unique(self.train.y)) < 2:
             raise RunError("The training examples are all of one class. Shuffle them, or use more.")
-        self.settings: Any = settings.with_defaults(data.example_shape, len(self.train))
+        filled: Any = settings.with_defaults(data.example_shape, len(self.train))
+        self.settings = filled
         self.steps = pipeline.num_steps(self.train, self.settings.batch_size)
         self.statistics = recipe.channel_statistics(self.train)
         self.record = {

@@ -58,7 +58,8 @@ class Examples:
 
     def per_input(self, value: Any, name: str) -> list[Any]:
         """One entry for each input, from one value for all or from values nested like `x`."""
-        if self._container is None or not isinstance(value, self._container):
+        nested = self._container is not None and isinstance(value, self._container)
+        if not nested:
             return [value] * len(self.shapes)
         keys = sorted(value) if isinstance(value, dict) else list(range(len(value)))
         if keys != self._keys:

@@ -52,7 +52,7 @@ def train_all(data, out):
                 "cifar10",
                 epochs=5,
                 seed=seed,
-                train_size=4000,
+                train_size=2000,
                 batch_size=64,
                 inference_samples=2,
                 **options,

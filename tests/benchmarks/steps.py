@@ -27,8 +27,9 @@ CASES = {
     "small-single": ("small", 80, {"num_samples": 1}),
     "small-5": ("small", 15, {"num_samples": 5, **ONE, "chunk_size": 1}),
     "small-50": ("small", 4, {"num_samples": 50, **ONE, "chunk_size": 1}),
-    "pipeline": ("pipeline", 200, {}),
+    "pipeline": ("pipeline", 1, {}),
 }
+IN_TURNS = [["bare", "single"], ["small-bare", "small-single"]]  # Their ratios are close to 1.
 # (description, numerator, denominator, measure)
 RATIOS = [
     ("N = 1 over the bare model, ResNet-34", "single", "bare", "seconds"),
@@ -67,41 +68,60 @@ def pipeline_step(x, y):
     return lambda: float(next(batches)[0][0, 0, 0, 0])
 
 
-def measure(name):
-    network, repeats, options = CASES[name]
+def make_step(name):
+    network, _, options = CASES[name]
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(128, 32, 32, 3)).astype("float32"), rng.integers(0, 10, 128)
     if network == "torch":
-        from tests.benchmarks.torch_baseline import make_step
+        from tests.benchmarks import torch_baseline
 
-        step = make_step(x, y, **options)
-    elif network == "pipeline":
-        step = pipeline_step(np.abs(x), y)
-    else:
-        step = keras_step(network, x, y, **options)
-    times = []
-    for _ in range(1 + repeats):
+        return torch_baseline.make_step(x, y, **options)
+    if network == "pipeline":
+        return pipeline_step(np.abs(x), y)
+    return keras_step(network, x, y, **options)
+
+
+def serve(name):
+    """Answers each line of input with one step's seconds and the peak memory so far."""
+    step = make_step(name)
+    for _ in sys.stdin:
         start = time.perf_counter()
-        assert np.isfinite(step())
-        times.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    typical = statistics.mean if network == "pipeline" else statistics.median
-    return {"seconds": typical(times[1:]), "first": times[0], "peak_gb": peak}
+        for _ in range(100 if name == "pipeline" else 1):  # Far more than it prefetches.
+            assert np.isfinite(step())
+        seconds = (time.perf_counter() - start) / (100 if name == "pipeline" else 1)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        print(json.dumps([seconds, peak]), flush=True)
+
+
+def measure(names):
+    """The cases take turns, so that a drift in the machine's speed affects them alike."""
+    command = [sys.executable, "-m", "tests.benchmarks.steps", "--serve"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    workers = {name: subprocess.Popen([*command, name], **pipes) for name in names}
+    rows = {name: [] for name in names}
+    for _ in range(1 + CASES[names[0]][1]):
+        for name, worker in workers.items():
+            worker.stdin.write("\n")
+            rows[name].append(json.loads(worker.stdout.readline()))
+    for name, worker in workers.items():
+        worker.communicate()
+        times, peaks = zip(*rows[name], strict=True)
+        yield (
+            name,
+            {"seconds": statistics.median(times[1:]), "first": times[0], "peak_gb": peaks[-1]},
+        )
 
 
 def main(names):
     results = {}
     print("| Case | Seconds per step | First step | Peak GB |\n|---|---|---|---|")
     for name in names:
-        command = [sys.executable, "-m", "tests.benchmarks.steps", "--measure", name]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        row = results[name] = json.loads(done.stdout.splitlines()[-1])
-        print(
-            f"| {name} | {row['seconds']:.4g} | {row['first']:.1f} | {row['peak_gb']:.2f} |",
-            flush=True,
-        )
+        if name in results:
+            continue
+        for case, row in measure(next((group for group in IN_TURNS if name in group), [name])):
+            results[case] = row
+            figures = f"{row['seconds']:.4g} | {row['first']:.1f} | {row['peak_gb']:.2f}"
+            print(f"| {case} | {figures} |", flush=True)
     print("\n| Ratio | Value |\n|---|---|")
     for text, above, below, key in RATIOS:
         if above in results and below in results:
@@ -109,7 +129,7 @@ def main(names):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--measure"]:
-        print(json.dumps(measure(sys.argv[2])))
+    if sys.argv[1:2] == ["--serve"]:
+        serve(sys.argv[2])
     else:
         main(sys.argv[1:] or CASES)
