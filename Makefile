@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= steps draws serving robustness regression
+BENCHMARKS ?= steps parity draws serving robustness regression
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/.base
 	$(BIN)/keras-kcm compare --data digits --epochs 6 --out runs/demo
@@ -14,6 +14,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.dev
+	$(BIN)/python docs/build_reference.py
 
 # KCM_CIFAR names a CIFAR-10 .npz and KCM_UCI a folder of UCI sets; see docs/results.md.
 bench: .venv/.bench

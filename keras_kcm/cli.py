@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from keras_kcm._version import __version__
-from keras_kcm.experiments import commands, exporting, settings
+from keras_kcm.experiments import commands, comparison, exporting, reproductions, settings
+from keras_kcm.experiments.reports.tables import printable
 from keras_kcm.experiments.strategy import STRATEGIES
-from keras_kcm.experiments.tables import printable
 from keras_kcm.noise.sampling import SCHEMES
 
 __all__ = ["main"]
@@ -56,12 +56,35 @@ def _word(text: str) -> str:
     return text.lower().replace("normalized", "normalised")
 
 
-def _add_training_options(parser: argparse.ArgumentParser) -> None:
+def _model(text: str) -> str:
+    if text.lower().endswith(".keras"):
+        return os.path.expanduser(text)
+    if text.lower() not in settings.MODELS:
+        names = ", ".join(settings.MODELS)
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a .keras file nor one of {names}")
+    return text.lower()
+
+
+def _add_training_options(parser: argparse.ArgumentParser, search: bool = False) -> None:
+    """With `search`, the noise, N and alpha take several values, apart or joined by commas."""
+
+    def add_values(flag: str, kind: Any, help: str) -> None:
+        def values(text: str) -> list[Any]:
+            return [kind(part) for part in text.split(",") if part]
+
+        values.__name__ = kind.__name__  # For argparse's message.
+        if search:
+            more = {"nargs": "+", "action": "extend", "metavar": "N" if kind is int else "X"}
+            add(flag, values, f"values to try: {help}", **more)
+        else:
+            add(flag, kind, help)
+
     add = _options(parser, "data")
     sources = "digits (default), moons, a TFDS name, an .npz file or a folder of images by class"
     add("--data", str, sources, default="digits")
     add("--train-size", int, "use only the first N training examples")
-    add("--validation", float, "hold out this fraction of the training examples")
+    held_out = comparison.DEFAULT_VALIDATION if search else 0.0
+    add("--validation", float, "hold out this fraction (default: %(default)s)", default=held_out)
     add("--image-size", int, "resize a folder's or a TFDS set's images to N x N (folders: 32)")
     add("--pad", int, "pad by N and crop at random (at 32 pixels: 2 for small, else 4)")
     add(
@@ -72,20 +95,24 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     )
 
     add = _options(parser, "training")
-    add("--model", settings.MODELS, "default: small for images, mlp for tables")
+    models = ", ".join(settings.MODELS)
+    add("--model", _model, f"{models} or a .keras file (default: small; tables mlp)")
+    add("--keep-weights", bool, "start from a .keras file's weights, not from fresh ones")
     add("--epochs", int, "default: 10 for images, 100 for tables")
     add("--seed", int, "default: 0")
     add("--batch-size", int, "over all replicas (default: 128; 32 below 2,000 examples)")
-    add("--optimizer", ("adamw", "sgd"), "adamw with a cosine (default), or the paper's sgd")
+    add("--optimizer", settings.OPTIMIZERS, "default: adamw, with a cosine; sgd is the paper's")
     add("--learning-rate", float, "the peak rate (default: 0.005; tables 0.02; sgd 0.1)")
     add("--weight-decay", float, "default: 0.05; tables 0; sgd 0.0001")
     add("--precision", settings.PRECISIONS, "of training; the saved model is float32")
 
     add = _options(parser, "smoothing, for the rules with KCM")
-    add("--noise", float, "the bandwidth h (default: 0.01 normalised; tables 0.1 normalised)")
+    add_values(
+        "--noise", float, "the bandwidth h (default: 0.01 normalised; tables 0.1 normalised)"
+    )
     add("--noise-units", settings.UNITS, "of --noise: pixels in [0, 1] (default) or normalised")
     add("--noise-family", settings.NOISE_FAMILIES, "default: gaussian")
-    add("--num-samples", int, "draws per step (default: 1; tables 16)")
+    add_values("--num-samples", int, "draws per step (default: 1; tables 16)")
     add("--gradient-samples", int, "back-propagate through only N of them")
     add("--inference-samples", int, "draws at inference (default: --num-samples, made even)")
     add("--sampling", SCHEMES, "default: iid")
@@ -94,7 +121,7 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     add("--chunk-size", int, "draws per pass where no gradient is needed")
 
     add = _options(parser, "mixing, for the rules with Mixup")
-    add("--alpha", float, "the Beta distribution's parameter (default: 1)")
+    add_values("--alpha", float, "the Beta distribution's parameter (default: 1)")
     add("--mix", ("losses", "labels"), "default: losses")
 
     add = _options(parser, "devices")
@@ -150,6 +177,24 @@ def _add_export(subparsers: Any) -> None:
     add("--out", str, "default: inside RUN", metavar="PATH")
 
 
+def _add_reproduce(subparsers: Any) -> None:
+    summary = "run one of the papers' experiments; the same command run again resumes it"
+    parser = _command(subparsers, "reproduce", summary, "two-moons --scale reduced")
+    parser.add_argument("name", type=_word, choices=reproductions.NAMES)
+    add = _options(parser, "settings")
+    scales = "reduced (default) suits two cores, full is the paper's, smoke only checks the set-up"
+    add("--scale", reproductions.SCALES, scales, default="reduced")
+    add("--seeds", int, "how many, from --seed on (default: the preset's)")
+    add("--seed", int, "default: 0", default=0)
+    add("--epochs", int, "default: the preset's")
+    add("--out", str, "default: runs/NAME-SCALE", metavar="DIR")
+    add = _options(parser, "the CIFAR experiments")
+    add("--data", str, "CIFAR-10, CIFAR-100 or both, as for `train` (default: TFDS)", nargs="+")
+    add("--models", str, "table2: the --out of table1, trained if need be", metavar="DIR")
+    add("--strategy", ("auto", "single", "mirrored"), "default: auto")
+    add("--cpu-replicas", int, "mirror over N logical CPU devices, for trying things out")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="keras-kcm",
@@ -171,15 +216,18 @@ def _parser() -> argparse.ArgumentParser:
     compare = _command(
         subparsers,
         "compare",
-        "train ERM, KCM, Mixup and Mixup+KCM over several seeds",
-        "--data digits --seeds 3 --out runs/digits",
+        "find the best of ERM, KCM, Mixup and Mixup+KCM over several seeds",
+        "--data digits --noise 0.05 0.2 --alpha 0.2 1 --seeds 3 --out runs/digits",
     )
     _options(compare, "seeds")("--seeds", int, "how many, from --seed on (default: 3)", default=3)
-    _add_training_options(compare)
+    _add_training_options(compare, search=True)
 
     _add_attack(subparsers)
     _add_certify(subparsers)
     _add_export(subparsers)
+    _add_reproduce(subparsers)
+    report = _command(subparsers, "report", "redraw a report without training", "runs/digits")
+    report.add_argument("folder", metavar="DIR", help="written by `compare` or `reproduce`")
     return parser
 
 

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import tensorflow as tf
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import keras_kcm as kcm
 from keras_kcm import cli
@@ -65,16 +66,27 @@ def test_a_finished_run_is_replaced_only_on_request(trained, tmp_path, capsys):
 
 
 def test_compare(compared):
-    for rule, row in read(compared / "comparison.json")["rules"].items():
-        results = [read(compared / rule / f"seed-{seed}/result.json") for seed in (0, 1)]
-        assert row["mean"] == pytest.approx(np.mean([r["test_accuracy"] for r in results]))
-        assert min(result["validation_accuracy"] for result in results) > 0.7
-    for name in ("accuracy.png", "learning-curves.png"):
+    numbers = read(compared / "numbers.json")
+    means = {}
+    for row in numbers["rows"]:
+        results = [read(compared / run / "result.json") for run in row["runs"]]
+        assert row["test"] == [result["test_accuracy"] for result in results]
+        means[row["label"]] = np.mean([result["validation_accuracy"] for result in results])
+    assert len(means) == 4 and min(means.values()) > 0.7
+    assert means[numbers["verdict"]["label"]] == pytest.approx(max(means.values()))
+    for name in ("gains.png", "learning-curves.png"):
         assert np.ptp(Image.open(compared / name).convert("L")) > 100
 
 
+def test_tensorboard_has_every_epoch_once(trained):
+    events = EventAccumulator(str(trained / "tensorboard")).Reload().Tensors("test_accuracy")
+    logged = [(event.step, tf.make_ndarray(event.tensor_proto).item()) for event in events]
+    history = [(row["epoch"], row["test_accuracy"]) for row in read(trained / "history.json")]
+    np.testing.assert_allclose(logged, history, rtol=1e-6)
+
+
 def test_attack(compared, tmp_path, capsys):
-    runs = [compared / "kcm/seed-0", compared / "erm/seed-0"]
+    runs = [compared / "kcm-h0.1-n16/seed-0", compared / "erm/seed-0"]
     assert run("attack", *runs, "--epsilon", 0.1, "--out", tmp_path) == 0
     assert "0.1 in normalised units" in capsys.readouterr().out
     tables = read(tmp_path / "attack.json")["tables"]
@@ -126,6 +138,17 @@ def test_export(trained, tmp_path):
         ("train --train-size 99999", "only 1343"),
         ("train --strategy multi-worker", "TF_CONFIG"),
         ("compare --seeds 0", "`--seeds`"),
+        ("compare --seeds 99999999999", "above the limit"),
+        ("compare --noise 0.1,-1", "`--noise` must be a finite number of at least 0, got -1"),
+        ("compare --noise 0 --alpha 0", "nothing to compare"),
+        ("compare --sampling antithetic --num-samples 3 4", "must be even, got 3"),
+        ("compare --validation 0", "--validation above 0"),
+        ("compare --model missing.keras", "missing.keras is missing"),
+        ("train --keep-weights", "for your own model"),
+        ("reproduce rates --epochs 3", "Leave --epochs out"),
+        ("reproduce two-moons --data digits", "for the CIFAR experiments"),
+        ("reproduce table1 --data digits", "32 x 32 colour images"),
+        ("report nowhere", "has no numbers.json"),
         ("attack nowhere", "not a run folder"),
         ("attack nowhere --epsilon -1", "`--epsilon`"),
         ("export nowhere --backbone", "--format reusable"),
@@ -143,7 +166,9 @@ def test_the_real_command_prints_nothing_but_that_line(tmp_path):
     assert (done.returncode, len(done.stderr.splitlines()), done.stdout) == (1, 1, "")
 
 
-@pytest.mark.parametrize("command", ["train", "compare", "attack", "certify", "export"])
+@pytest.mark.parametrize(
+    "command", ["train", "compare", "attack", "certify", "export", "reproduce", "report"]
+)
 def test_help_has_an_example_that_parses(command, capsys):
     with pytest.raises(SystemExit):
         run(command, "--help")

@@ -1,15 +1,21 @@
-"""The examples, the docstrings' examples and the README's code all run."""
+"""The examples, the docstrings' examples and the manual's code all run."""
 
 import doctest
 import importlib
 import pkgutil
 import re
 import runpy
+import shlex
 
+import keras
+import numpy as np
 import pytest
 
 import keras_kcm
-from tests.helpers import ROOT, dense_net, table
+from keras_kcm import cli
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
@@ -27,15 +33,37 @@ def test_docstrings():
     assert sum(r.attempted for r in results) > 0 == sum(r.failed for r in results)
 
 
-def test_readme(tmp_path, monkeypatch):
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    """Pages may take `base`, `model`, `x` and `y` for granted."""
     monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    x, y = table()
-    exec(code, {"base": dense_net(), "x": x, "y": y})
-    assert list(tmp_path.rglob("saved_model.pb"))
+    x = np.random.default_rng(0).random((400, 2), np.float32)
+    base = keras_kcm.applications.mlp((2,), 1 if page.stem == "bounds" else 2, hidden=(4, 4))
+    scope = {"keras": keras, "kcm": keras_kcm, "base": base, "x": x, "y": np.arange(400) % 2}
+    scope["model"] = keras_kcm.KCM(base, 0.1)
+    for code in blocks(page, "python"):
+        exec(code, scope)
+    assert bool(list(tmp_path.rglob("saved_model.pb"))) == (".export(" in page.read_text("utf-8"))
+
+
+def test_the_manuals_commands_parse():
+    lines = [line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("keras-kcm")]
+    assert len(commands) > 10
+    for _, *arguments in commands:
+        assert cli._parser().parse_args(arguments).command.__name__ == arguments[0]
+
+
+def test_the_reference_is_current():
+    builder = runpy.run_path(str(ROOT / "docs/build_reference.py"))
+    assert builder["PAGE"].read_text("utf-8") == builder["render"](), "Run `make docs`."
 
 
 def test_links_between_pages():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

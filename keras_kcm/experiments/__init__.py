@@ -1,1 +1,1 @@
-"""What the command line runs. Nothing here is public Python API."""
+"""What the command line runs. Only `kcm.compare` and `kcm.Verdict` are public Python API."""

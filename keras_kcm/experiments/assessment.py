@@ -1,6 +1,7 @@
 """Attacks on finished runs, and their certificates."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ from keras_kcm import robustness
 from keras_kcm.experiments import sources
 from keras_kcm.experiments.dataset import Split
 from keras_kcm.experiments.errors import RunError
+from keras_kcm.experiments.reports.tables import format_table, printable
 from keras_kcm.experiments.run_folder import FORMAT_VERSION, RunFolder
 from keras_kcm.experiments.settings import RULES
-from keras_kcm.experiments.tables import format_table, printable
 
-_COLUMNS = {
+UNIT_NAMES = {"pixels": "pixels", "normalised": "normalised units (standard deviations)"}
+COLUMNS = {
     "clean": "Clean",
     "white_fgsm": "White FGSM",
     "white_ifgsm": "White I-FGSM",
@@ -43,59 +45,61 @@ def choose_source(folders: Sequence[RunFolder]) -> RunFolder | None:
     return (erm or folders)[0] if len(folders) > 1 else None
 
 
-def attack(
-    folders: Sequence[RunFolder],
-    source: RunFolder | None,
-    test: Split,
-    *,
-    epsilon: float,
-    units: Sequence[str],
-    steps: int,
-    pgd_steps: int,
-    seed: int,
-) -> dict[str, Any]:
-    """Accuracy under each attack, for each run and each reading of the budget."""
-    x, y = test.inputs(), test.y
-    std = np.array(folders[0].record()["data"]["std"])
-    models = {f.path.resolve(): f.load_model() for f in [*folders, *([source] if source else [])]}
-    tables = {}
-    for unit in units:
-        options: dict[str, Any] = {
-            "epsilon": epsilon * std if unit == "normalised" else epsilon,
-            "clip": (0, 1) if x.ndim == 4 else None,
-            "from_logits": True,
-            "seed": seed,
+class Attacks:
+    """Scores runs under every attack. A source's examples are made once, and kept."""
+
+    def __init__(
+        self, test: Split, std: Any, epsilon: float, *, steps: int, pgd_steps: int, seed: int
+    ) -> None:
+        self.x, self.y = test.inputs(), test.y
+        self.epsilon, self.steps, self.pgd_steps, self.seed = epsilon, steps, pgd_steps, seed
+        self._budgets = {"pixels": epsilon, "normalised": epsilon * np.array(std)}
+        self._from_sources: dict[tuple[Path, str], dict[str, np.ndarray]] = {}
+
+    def scores(self, folder: RunFolder, source: RunFolder | None, unit: str) -> dict[str, float]:
+        """Accuracy by column. A run has no black-box columns if it is the source itself."""
+        model, path = folder.load_model(), folder.path.resolve()
+        white = self._from_sources.get((path, unit)) or self._signs(model, unit)
+        inputs = {"clean": self.x, **{f"white_{name}": x for name, x in white.items()}}
+        inputs["white_pgd"] = self._run(robustness.pgd, model, unit, steps=self.pgd_steps)
+        if source and source.path.resolve() != path:
+            key = source.path.resolve(), unit
+            if key not in self._from_sources:
+                self._from_sources[key] = self._signs(source.load_model(), unit)
+            inputs |= {f"black_{name}": x for name, x in self._from_sources[key].items()}
+        return {
+            name: robustness.accuracy(model, x, self.y, seed=self.seed)
+            for name, x in inputs.items()
         }
-        examples = {
-            path: {
-                "fgsm": robustness.fgsm(model, x, y, **options),
-                "ifgsm": robustness.ifgsm(model, x, y, steps=steps, **options),
-            }
-            for path, model in models.items()
-        }
-        rows = []
-        for folder in folders:
-            path = folder.path.resolve()
-            inputs = {"clean": x, **{f"white_{k}": v for k, v in examples[path].items()}}
-            inputs["white_pgd"] = robustness.pgd(models[path], x, y, steps=pgd_steps, **options)
-            if source and source.path.resolve() != path:
-                inputs |= {f"black_{k}": v for k, v in examples[source.path.resolve()].items()}
-            scores = {
-                name: robustness.accuracy(models[path], value, y, from_logits=True, seed=seed)
-                for name, value in inputs.items()
-            }
+
+    def report(
+        self, folders: Sequence[RunFolder], source: RunFolder | None, units: Sequence[str]
+    ) -> dict[str, Any]:
+        def row(folder: RunFolder, unit: str) -> dict[str, Any]:
             rule = folder.record()["settings"]["rule"]
-            rows.append({"run": str(folder.path), "rule": rule, **scores})
-        tables[unit] = rows
-    return {
-        "format_version": FORMAT_VERSION,
-        "examples": len(y),
-        "epsilon": epsilon,
-        "steps": steps,
-        "pgd_steps": pgd_steps,
-        "source": str(source.path) if source else None,
-        "tables": tables,
-    }
+            return {"run": str(folder.path), "rule": rule, **self.scores(folder, source, unit)}
+
+        return {
+            "format_version": FORMAT_VERSION,
+            "examples": len(self.y),
+            "epsilon": self.epsilon,
+            "steps": self.steps,
+            "pgd_steps": self.pgd_steps,
+            "source": str(source.path) if source else None,
+            "tables": {unit: [row(folder, unit) for folder in folders] for unit in units},
+        }
+
+    def _signs(self, model: Any, unit: str) -> dict[str, np.ndarray]:
+        return {
+            "fgsm": self._run(robustness.fgsm, model, unit),
+            "ifgsm": self._run(robustness.ifgsm, model, unit, steps=self.steps),
+        }
+
+    def _run(self, attack: Any, model: Any, unit: str, **options: Any) -> np.ndarray:
+        clip = (0, 1) if self.x.ndim == 4 else None
+        return attack(
+            model, self.x, self.y, self._budgets[unit], clip=clip, seed=self.seed, **options
+        )
 
 
 def format_attacks(report: dict[str, Any]) -> str:
@@ -103,14 +107,13 @@ def format_attacks(report: dict[str, Any]) -> str:
     for unit, rows in report["tables"].items():
         cells = [
             [row["run"], RULES[row["rule"]]]
-            + [f"{100 * row[key]:.1f}" if key in row else "-" for key in _COLUMNS]
+            + [f"{100 * row[key]:.1f}" if key in row else "-" for key in COLUMNS]
             for row in rows
         ]
-        meaning = "pixels" if unit == "pixels" else "normalised units (standard deviations)"
         parts.append(
             f"Accuracy (%) on {report['examples']} test examples, L-infinity budget "
-            f"{report['epsilon']:g} in {meaning}\n"
-            + format_table(["Run", "Rule", *_COLUMNS.values()], cells, labels=2)
+            f"{report['epsilon']:g} in {UNIT_NAMES[unit]}\n"
+            + format_table(["Run", "Rule", *COLUMNS.values()], cells, labels=2)
         )
     black = "Black-box columns need a second run, or --source."
     if report["source"]:
@@ -126,7 +129,7 @@ def certify(folder: RunFolder, test: Split, noise: float | None, **options: Any)
         raise RunError(
             f"{folder.path} was trained without noise. Give a Gaussian scale as --noise."
         )
-    found = robustness.certify(model, x, noise=noise, from_logits=True, **options)
+    found = robustness.certify(model, x, noise=noise, **options)
     radii = [found.scale * multiple for multiple in (0, 0.5, 1, 2, 3)]
     return {
         "format_version": FORMAT_VERSION,

@@ -77,19 +77,8 @@ def from_arrays(
     x_train: Any, y_train: Any, x_test: Any, y_test: Any, class_names: Sequence[Any] | None = None
 ) -> Dataset:
     """Checks arrays as people save them, and brings them into one form."""
-    xs = {"x_train": _examples("x_train", x_train), "x_test": _examples("x_test", x_test)}
-    ys = {"y_train": _labels("y_train", y_train), "y_test": _labels("y_test", y_test)}
-    for (x_name, x), (y_name, y) in zip(xs.items(), ys.items(), strict=True):
-        if len(x) != len(y):
-            raise RunError(
-                f"{x_name} has {len(x)} rows but {y_name} has {len(y)}. Give one label per example."
-            )
-    train, test = xs.values()
-    if train.shape[1:] != test.shape[1:]:
-        raise RunError(
-            f"x_train has examples of shape {train.shape[1:]} but x_test of {test.shape[1:]}. "
-            "Give both one shape."
-        )
+    train, test = _examples("x_train", x_train), _examples("x_test", x_test)
+    labels = _paired_labels(train, y_train, test, y_test)
     if train.ndim == 4:
         if (train.max() > 2) != (test.max() > 2):
             raise RunError(
@@ -99,12 +88,42 @@ def from_arrays(
         train, test = _pixels("x_train", train), _pixels("x_test", test)
     else:
         train, test = train.astype(np.float32), test.astype(np.float32)
-    labels, names = _encode(np.concatenate(list(ys.values())), class_names)
+    return _join(train, test, *_encode(labels, class_names))
+
+
+def as_given(x_train: Any, y_train: Any, x_test: Any, y_test: Any) -> Dataset:
+    """For a user's own model in Python: inputs keep their shape and their values."""
+    train, test = np.asarray(x_train), np.asarray(x_test)
+    for name, x in ("x_train", train), ("x_test", test):
+        check_size(name, 4 * x.size)
+        _require_numbers(name, x, max_rank=5)
+    labels = _paired_labels(train, np.asarray(y_train), test, np.asarray(y_test))
+    train, test = (np.asarray(x if x.ndim > 1 else x[:, None], np.float32) for x in (train, test))
+    return _join(train, test, *_encode(labels, None))
+
+
+def _join(train: np.ndarray, test: np.ndarray, labels: np.ndarray, names: list[str]) -> Dataset:
     return Dataset(Split(train, labels[: len(train)]), Split(test, labels[len(train) :]), names)
 
 
-def _examples(name: str, x: np.ndarray) -> np.ndarray:
-    if x.dtype.kind not in "biuf" or not 1 <= x.ndim <= 4 or not x.size:
+def _paired_labels(train: np.ndarray, y_train: Any, test: np.ndarray, y_test: Any) -> np.ndarray:
+    """The training labels and then the test labels, once the four arrays fit together."""
+    labels = [_labels("y_train", y_train), _labels("y_test", y_test)]
+    for part, x, y in zip(("train", "test"), (train, test), labels, strict=True):
+        if len(x) != len(y):
+            raise RunError(
+                f"x_{part} has {len(x)} rows but y_{part} has {len(y)}. Give one label per example."
+            )
+    if train.shape[1:] != test.shape[1:]:
+        raise RunError(
+            f"x_train has examples of shape {train.shape[1:]} but x_test of {test.shape[1:]}. "
+            "Give both one shape."
+        )
+    return np.concatenate(labels)
+
+
+def _require_numbers(name: str, x: np.ndarray, max_rank: int) -> None:
+    if x.dtype.kind not in "biuf" or not 1 <= x.ndim <= max_rank or not x.size:
         raise RunError(
             f"{name} is {x.dtype} of shape {x.shape}. It must be numbers, of shape (n, features), "
             "(n, height, width) or (n, height, width, channels), with n at least 1."
@@ -112,6 +131,10 @@ def _examples(name: str, x: np.ndarray) -> np.ndarray:
     if x.dtype.kind == "f" and not np.isfinite(x).all():
         row = np.argwhere(~np.isfinite(x))[0, 0]
         raise RunError(f"{name} holds NaN or infinity, first in row {row}. Fill or drop such rows.")
+
+
+def _examples(name: str, x: np.ndarray) -> np.ndarray:
+    _require_numbers(name, x, max_rank=4)
     if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:  # Channels first.
         return np.moveaxis(x, 1, -1)
     return x[..., None] if x.ndim in (1, 3) else x

@@ -5,6 +5,7 @@ the same batches, and so does a run on any number of replicas, each of which rea
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,14 +25,14 @@ def batches(
     seed: tuple[int, int] | None = None,
     pad: int = 0,
     flip: bool = False,
-    one_hot: int | None = None,
+    encode: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
     context: tf.distribute.InputContext | None = None,
 ) -> tf.data.Dataset:
     """`(inputs, labels)` for each of this worker's replicas in turn, step after step.
 
     Args:
         seed: `(run seed, epoch)`, or None to keep the split's order.
-        one_hot: The number of classes, to get one-hot labels.
+        encode: Turns class indices into the labels that the loss takes.
     """
     context = context or tf.distribute.InputContext()
     rng = np.random.default_rng(seed)
@@ -54,7 +55,7 @@ def batches(
         if pad or flip:
             corner, flipped = tf.ensure_shape(corner, [None, 2]), tf.ensure_shape(flipped, [None])
             x = _crop_and_flip(x, pad, corner, flipped)
-        return x, tf.one_hot(y, one_hot) if one_hot else y
+        return x, encode(y)
 
     return tf.data.Dataset.range(num_steps(split, batch_size) * local).map(prepare).prefetch(4)
 

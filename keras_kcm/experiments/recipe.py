@@ -1,15 +1,18 @@
 """From settings to a compiled model."""
 
+import json
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_kcm import applications, noise
-from keras_kcm._keras_internals import variable_index
 from keras_kcm.experiments.dataset import Split
+from keras_kcm.experiments.heads import Head
+from keras_kcm.experiments.own_model import OwnModel
 from keras_kcm.experiments.settings import Settings
-from keras_kcm.layers import Mixup
+from keras_kcm.experiments.torch_sgd import TorchSGD
+from keras_kcm.layers import KernelConvoluted, Mixup
 from keras_kcm.models import KCM
 
 _LAYER_OPTIONS = ["num_samples", "gradient_samples", "inference_samples", "sampling"]
@@ -31,50 +34,101 @@ def channel_statistics(split: Split) -> dict[str, list[float]]:
 def build_model(
     settings: Settings,
     example_shape: tuple[int, ...],
-    num_classes: int,
+    outputs: int,
     statistics: dict[str, list[float]],
     *,
+    own: OwnModel | None = None,
     for_training: bool = True,
 ) -> KCM:
     """The model takes unnormalised inputs. The one that is saved is plain float32."""
     keras.utils.set_random_seed(settings.seed)  # Every rule starts from the same weights.
+    if own:
+        base = own.build()
+    else:
+        base = _application(settings, example_shape, outputs, statistics, for_training)
+    mixup = None
+    if settings.mixes:
+        options: dict[str, Any] = {"mix": settings.mix, "per_example": settings.mix_per_example}
+        mixup = Mixup(settings.alpha, **options, seed=settings.seed + 1)
+    if not settings.smooths:
+        return KCM(base, mixup=mixup, seed=settings.seed)
+    smoothing = _noise_class(settings)(_noise_scale(settings, statistics["std"]))
+    return KCM(base, smoothing, mixup=mixup, seed=settings.seed, **_layer_options(settings))
+
+
+def python_line(settings: Settings, std: list[float]) -> str:
+    """The line that wraps `base` as `build_model` does, without the seeds."""
+    arguments = ["base"]
+    if settings.smooths:
+        scale = _noise_scale(settings, std)
+        text = ", ".join(f"{value:.6g}" for value in np.ravel(scale))
+        text = f"[{text}]" if np.ndim(scale) else text
+        if np.ndim(scale) or settings.noise_family != "gaussian":
+            text = f"kcm.noise.{_noise_class(settings).__name__}({text})"
+        plain = _layer_options(Settings(""))
+        changed = {k: v for k, v in _layer_options(settings).items() if v != plain[k]}
+        arguments += [f"noise={text}", *(f"{k}={json.dumps(v)}" for k, v in changed.items())]
+    if settings.mixes:
+        text = repr(settings.alpha)
+        if settings.mix == "labels":
+            text = f'kcm.layers.Mixup({text}, mix="labels")'
+        arguments.append(f"mixup={text}")
+    call = f"kcm.KCM({', '.join(arguments)})".replace("=true", "=True")
+    return f"model = {call if arguments[1:] else 'base'}"
+
+
+def inference_passes(settings: Settings) -> int:
+    if not settings.smooths:
+        return 1
+    count = settings.num_samples or 1
+    return settings.inference_samples or count + (count % 2 if settings.inference == "fixed" else 0)
+
+
+def check_smoothing(settings: Settings) -> None:
+    """Raises if the layer would refuse these options, without building a network."""
+    if settings.smooths:
+        KernelConvoluted(keras.layers.Identity(), 1.0, **_layer_options(settings))
+
+
+def _application(
+    settings: Settings,
+    example_shape: tuple[int, ...],
+    outputs: int,
+    statistics: dict[str, list[float]],
+    for_training: bool,
+) -> keras.Model:
     options: dict[str, Any] = dict(statistics)
     if settings.model != "mlp":
         options["synchronized"] = settings.sync_batch_norm and for_training
     policy = keras.mixed_precision.global_policy()
     keras.mixed_precision.set_global_policy(settings.precision if for_training else "float32")
     try:
-        base = getattr(applications, str(settings.model))(example_shape, num_classes, **options)
+        return getattr(applications, str(settings.model))(example_shape, outputs, **options)
     finally:
         keras.mixed_precision.set_global_policy(policy)
 
-    mixup = None
-    if settings.mixes:
-        mixup = Mixup(settings.alpha, mix=settings.mix, seed=settings.seed + 1)
-    if not settings.smooths:
-        return KCM(base, mixup=mixup, seed=settings.seed)
-    scale: Any = settings.noise
-    if settings.noise_units == "normalised":
-        scale = scale * np.array(statistics["std"])
-    family = getattr(noise, settings.noise_family.capitalize())
-    layer_options = {name: getattr(settings, name) for name in _LAYER_OPTIONS}
-    return KCM(base, family(scale), mixup=mixup, seed=settings.seed, **layer_options)
+
+def _noise_class(settings: Settings) -> Any:
+    return getattr(noise, settings.noise_family.capitalize())
 
 
-def uses_one_hot(settings: Settings) -> bool:
-    return settings.mixes and settings.mix == "labels"
+def _noise_scale(settings: Any, std: list[float]) -> Any:
+    return settings.noise * (np.array(std) if settings.noise_units == "normalised" else 1)
 
 
-def compile_for_training(model: KCM, settings: Settings, steps_per_epoch: int) -> None:
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    if uses_one_hot(settings):
-        loss = keras.losses.CategoricalCrossentropy(from_logits=True)
-    model.compile(_optimizer(settings, steps_per_epoch), loss, metrics=["accuracy"])
+def _layer_options(settings: Settings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in _LAYER_OPTIONS}
+
+
+def compile_for_training(model: KCM, settings: Settings, head: Head, steps_per_epoch: int) -> None:
+    model.compile(_optimizer(settings, steps_per_epoch), head.loss(), metrics=[head.metric()])
     model.optimizer.build(model.trainable_variables)
 
 
 def _optimizer(settings: Any, steps_per_epoch: int) -> keras.Optimizer:
     rate, steps = settings.learning_rate, settings.epochs * steps_per_epoch
+    if settings.optimizer == "adam":
+        return keras.optimizers.Adam(rate, epsilon=1e-8, weight_decay=settings.weight_decay or None)
     if settings.optimizer == "sgd":
         schedule = keras.optimizers.schedules.PiecewiseConstantDecay(
             [steps // 2 - 1, steps * 3 // 4 - 1], [rate, rate / 10, rate / 100]
@@ -87,26 +141,3 @@ def _optimizer(settings: Any, steps_per_epoch: int) -> keras.Optimizer:
     optimizer = keras.optimizers.AdamW(schedule, weight_decay=settings.weight_decay)
     optimizer.exclude_from_weight_decay(var_names=["beta", "bias", "gamma"])
     return optimizer
-
-
-class TorchSGD(keras.optimizers.Optimizer):
-    """SGD with momentum 0.9 as PyTorch has it, which the KCM paper's recipe uses.
-
-    Weight decay is added to every gradient ahead of the momentum, and the learning rate multiplies
-    the velocity afterwards. Keras's SGD differs in both.
-    """
-
-    def __init__(self, learning_rate: Any, decay: float) -> None:
-        super().__init__(learning_rate=learning_rate, name="torch_sgd")
-        self.coupled_decay = decay
-
-    def build(self, variables: Any) -> None:
-        if not self.built:
-            super().build(variables)
-            self.velocities = self.add_optimizer_variables(variables, "velocity")
-
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        velocity = self.velocities[variable_index(self, variable)]
-        step = 0.9 * velocity + gradient + self.coupled_decay * variable
-        self.assign(velocity, step)
-        self.assign_sub(variable, keras.ops.cast(learning_rate, variable.dtype) * step)

@@ -53,6 +53,29 @@ def read_json(path: Path) -> Any:
         raise RunError(f"{path} is damaged ({error}). Restore it, or use --overwrite.") from None
 
 
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if version != FORMAT_VERSION:
+        raise RunError(
+            f"{path} has format version {version}, and this keras-kcm reads {FORMAT_VERSION}. "
+            "Upgrade keras-kcm."
+        )
+    return content
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder, and keeps a second process from training into it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise RunError(f"Another process is training in {folder}. Choose another --out.") from None
+    with lock:
+        yield
+
+
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "keras-kcm": __version__}
     for name in ("tensorflow", "keras", "tensorflow-probability", "tensorflow-datasets", "numpy"):
@@ -70,23 +93,11 @@ class RunFolder:
         self.checkpoint_file = self.path / "checkpoint.npz"
         self.model_file = self.path / "model.keras"
         self.result_file = self.path / "result.json"
+        self.tensorboard_folder = self.path / "tensorboard"
 
     @property
     def finished(self) -> bool:
         return self.result_file.exists()
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps a second process from training into the same folder."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise RunError(
-                f"Another process is training in {self.path}. Choose another --out."
-            ) from None
-        with lock:
-            yield
 
     def record(self) -> dict[str, Any]:
         """The settings, data and versions of the run."""
@@ -95,14 +106,7 @@ class RunFolder:
                 f"{self.path} is not a run folder: it has no run.json. Give the --out folder of "
                 "`keras-kcm train`."
             )
-        record = read_json(self.record_file)
-        version = record.get("format_version") if isinstance(record, dict) else None
-        if version != FORMAT_VERSION:
-            raise RunError(
-                f"{self.record_file} has format version {version}, and this keras-kcm reads "
-                f"{FORMAT_VERSION}. Upgrade keras-kcm."
-            )
-        return record
+        return read_versioned(self.record_file)
 
     def check_resumable(self, record: dict[str, Any]) -> None:
         """Raises unless the folder is free, or holds a run that `record` continues."""
@@ -114,11 +118,14 @@ class RunFolder:
                 )
             return
         before = self.record()
+        movable = ("data", "model") if record["model_fingerprint"] else ("data",)
         changes = [
             f"{flag(name)} was {before['settings'][name]}, now {value}"
             for name, value in record["settings"].items()
-            if name != "data" and before["settings"].get(name, value) != value
+            if name not in movable and before["settings"].get(name, value) != value
         ]
+        if before.get("model_fingerprint") != record["model_fingerprint"]:
+            changes.append(f"--model is no longer what {before['settings']['model']} was")
         if before["data"]["fingerprint"] != record["data"]["fingerprint"]:
             changes.append(f"--data no longer holds what {before['settings']['data']} held")
         if not self.finished and before["replicas"] != record["replicas"]:

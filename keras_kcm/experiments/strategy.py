@@ -30,6 +30,11 @@ class Devices:
         return len(set(self.strategy.gather(local, 0).numpy())) == 1
 
 
+def current() -> Devices:
+    """The strategy whose scope the caller is in, or the default one."""
+    return Devices(tf.distribute.get_strategy())
+
+
 def choose(name: str = "auto", cpu_replicas: int | None = None) -> Devices:
     """Must run before TensorFlow first uses a device.
 
@@ -45,7 +50,7 @@ def choose(name: str = "auto", cpu_replicas: int | None = None) -> Devices:
         raise RunError(f"--cpu-replicas {cpu_replicas} needs --strategy mirrored, and 1 or more.")
 
     if name == "single":
-        return Devices(tf.distribute.get_strategy())
+        return current()
     if name == "mirrored":
         return Devices(tf.distribute.MirroredStrategy(_local_devices(gpus, cpu_replicas)))
     if workers < 2 or task.get("type") not in cluster:

@@ -7,7 +7,6 @@ are skipped without it. Errors are test RMSE in standard deviations of the train
 """
 
 import argparse
-import dataclasses
 import multiprocessing
 import os
 import resource
@@ -22,7 +21,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import GridSearchCV, KFold
 from threadpoolctl import threadpool_limits
 
-from keras_kcm.regression import RBF, Matern, SmoothedKernelRegressor, TensorMatern, schedules
+from keras_kcm.regression import RBF, Matern, SmoothedKernelRegressor
 
 SETS = ("airfoil", "concrete", "energy", "yacht", "kin40k", "protein", "pol")
 LARGE = {"pol": (9_600, 0.11), "kin40k": (25_600, 0.09), "protein": (29_267, 0.54)}
@@ -183,46 +182,8 @@ def synthetic(_):
         row(rows, *weighed(standardized(*train, *test)))
 
 
-def rates(_):
-    """A truth of Sobolev order 1 in each coordinate, label noise 0.2, and untuned constants."""
-    rng, sizes, k = np.random.default_rng(0), (50, 100, 200, 400), np.arange(1, 201)
-    amplitudes = rng.choice([-1, 1], len(k)) * k**-1.5
-
-    def draw(n, dimension):
-        x = rng.uniform(size=(n, dimension))
-        return x, np.prod(np.cos(np.pi * x[..., None] * k) @ amplitudes, axis=1)
-
-    def line(**options):
-        return lambda n: schedules.low_dimension(
-            n, smoothness=1, dimension=1, scale_constant=0.1, steps_constant=10, **options
-        )
-
-    def mixed(n):
-        return schedules.mixed_smoothness(n, smoothness=1, scale_constant=0.1, steps_constant=10)
-
-    rules = {
-        "Gaussian, theorem": (Matern, 1, line()),
-        "Gaussian, heuristic": (Matern, 1, line(heuristic=True)),
-        "Polynomial, theorem": (Matern, 1, line(family="polynomial")),
-        "Polynomial, heuristic": (Matern, 1, line(family="polynomial", heuristic=True)),
-        "Mixed smoothness, D = 2": (TensorMatern, 2, mixed),
-    }
-    title = "Slope of log MSE in log n, n from 50 to 400 (theory without log factors: -0.67)"
-    header(title, "Schedule", "Slope", "Standard error", "MSE at 400")
-    for name, (kind, dimension, rule) in rules.items():
-        errors = np.zeros((len(sizes), 10))
-        for index, trial in np.ndindex(errors.shape):
-            x, y = draw(sizes[index], dimension)
-            model = ours(kind(1.0, 0.5), standardize=False, **dataclasses.asdict(rule(len(x))))
-            data = x, y + 0.2 * rng.normal(size=len(y)), *draw(300, dimension)
-            errors[index, trial] = measure(model, data)[0] ** 2
-        slopes = np.polyfit(np.log(sizes), np.log(errors), 1)[0]
-        spread = slopes.std(ddof=1) / np.sqrt(len(slopes))
-        row(name, f"{slopes.mean():.2f}", f"{spread:.2f}", f"{errors[-1].mean():.4f}")
-
-
 ON_UCI = (speed, path, accuracy, ablation, large)
-PARTS = {part.__name__: part for part in (*ON_UCI, synthetic, rates)}
+PARTS = {part.__name__: part for part in (*ON_UCI, synthetic)}
 
 
 def main():

@@ -50,7 +50,7 @@ def keras_step(network, x, y, policy="float32", **options):
     import keras
 
     import keras_kcm as kcm
-    from keras_kcm.experiments.recipe import TorchSGD
+    from keras_kcm.experiments.torch_sgd import TorchSGD
 
     keras.mixed_precision.set_global_policy(policy)
     model = getattr(kcm.applications, network)()

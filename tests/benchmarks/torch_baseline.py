@@ -31,11 +31,15 @@ def resnet34():
     return net
 
 
+def optimizer_for(net):
+    return torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, weight_decay=1e-4)
+
+
 def make_step(x, y, num_samples, tuned=False):
     """`tuned` is channels-last in bfloat16."""
     layout = torch.channels_last if tuned else torch.contiguous_format
     net = resnet34().to(memory_format=layout)
-    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, weight_decay=1e-4)
+    optimizer = optimizer_for(net)
     x, y = torch.from_numpy(x).permute(0, 3, 1, 2).contiguous(memory_format=layout), torch.tensor(y)
     rng, entropy = np.random.default_rng(0), nn.functional.cross_entropy
 

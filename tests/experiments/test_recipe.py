@@ -3,14 +3,17 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from keras_kcm.experiments import comparison, recipe
+import keras_kcm as kcm
+from keras_kcm.experiments import recipe
 from keras_kcm.experiments.dataset import Split
+from keras_kcm.experiments.intervals import Interval
 from keras_kcm.experiments.settings import Settings
+from keras_kcm.experiments.torch_sgd import TorchSGD
 
 
 def test_sgd_follows_pytorchs_update():
     variable = keras.Variable(np.float32([1.0, -2.0]))
-    optimizer, expected, velocity = recipe.TorchSGD(0.1, 0.01), np.array([1.0, -2.0]), 0
+    optimizer, expected, velocity = TorchSGD(0.1, 0.01), np.array([1.0, -2.0]), 0
     for rate in (0.1, 0.1, 0.01):
         optimizer.learning_rate = rate
         optimizer.apply([keras.ops.array([0.5, 1.0])], [variable])
@@ -30,11 +33,34 @@ def test_normalised_noise_is_scaled_by_each_channels_spread():
 
 
 def test_gains_carry_the_paired_t_interval():
-    scores = {"erm": [0.8, 0.85, 0.9], "kcm": [0.82, 0.85, 0.93]}
-    results = {
-        rule: [{"test_accuracy": value, "train_seconds": 1, "seed": 0} for value in values]
-        for rule, values in scores.items()
-    }
-    row = comparison.summarize(results)["rules"]["kcm"]
-    interval = stats.ttest_rel(scores["kcm"], scores["erm"]).confidence_interval()
-    assert row["gain"] + row["gain_margin"] == pytest.approx(interval.high)
+    erm, kcm = [0.8, 0.85, 0.9], [0.82, 0.85, 0.93]
+    gain, interval = Interval.paired(kcm, erm), stats.ttest_rel(kcm, erm).confidence_interval()
+    assert gain.mean + gain.margin == pytest.approx(interval.high)
+    assert gain.reading() == "within noise"
+    assert Interval.paired([0.7, 0.751, 0.8], erm).reading() == "worse"
+    assert "one seed" in Interval.paired([0.9], [0.1]).reading()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"rule": "kcm", "noise": 0.3, "noise_family": "laplace", "share_noise": True},
+        {"sampling": "antithetic", "gradient_samples": 1, "alpha": 0.2, "mix": "labels"},
+        {"rule": "kcm", "num_samples": 3, "inference": "random"},
+        {"rule": "mixup"},
+    ],
+)
+def test_the_line_of_python_builds_what_was_trained(given):
+    settings, std = Settings("", **given).with_defaults((2,), 100), [0.5, 2.0]
+    trained = recipe.build_model(settings, (2,), 2, {"mean": [0, 0], "std": std})
+    scope = {"kcm": kcm, "base": trained.base}
+    exec(recipe.python_line(settings, std), scope)
+
+    def options(model):
+        layer = {k: v for k, v in model.smoothed._options().items() if k != "seed"}
+        mixup = model.mixup and (model.mixup.alpha, model.mixup.mix)
+        return layer, mixup
+
+    assert options(scope["model"]) == options(trained)
+    passes = trained.smoothed._num_inference if settings.smooths else 1
+    assert recipe.inference_passes(settings) == passes
