@@ -6,7 +6,7 @@ import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -18,7 +18,7 @@ from keras_kcm.experiments.heads import Head
 from keras_kcm.layers import inspection
 from keras_kcm.layers.unwrap import base_and_noise
 
-Source = str | os.PathLike[str] | keras.Model | Callable[[], keras.Model]
+Source: TypeAlias = str | os.PathLike[str] | keras.Model | Callable[[], keras.Model]
 # Parts of a config that differ between two builds of one architecture.
 _INCIDENTAL = {"name", "shared_object_id", "keras_history", "input_layers", "output_layers"}
 

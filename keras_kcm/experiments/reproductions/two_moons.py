@@ -23,7 +23,7 @@ from keras_kcm.models import KCM
 _TRAIN, _VALIDATION, _TEST = slice(250), slice(250, 375), slice(375, 500)
 _BATCH_SIZE, _STEPS_PER_EPOCH = 64, 4
 _AXIS = np.linspace(-0.1, 1.1, 61)
-_CORNERS = np.float32([[0.2, 0.25], [0.8, 0.3], [0.5, 0.8]])
+_CORNERS = np.array([[0.2, 0.25], [0.8, 0.3], [0.5, 0.8]], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
