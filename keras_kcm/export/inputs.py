@@ -23,8 +23,12 @@ def signature(model: Any, input_signature: Any = None) -> list[Any]:
     if not model.built:
         if not base_and_noise(model)[0].built:
             raise ValueError(f"'{model.name}' has no weights yet. Train or call it before export.")
-        model(*tf.nest.map_structure(lambda s: keras.KerasTensor(s.shape, s.dtype.name), specs))
+        build_for(model, specs)
     return specs
+
+
+def build_for(model: keras.Layer, specs: list[Any]) -> None:
+    model(*tf.nest.map_structure(lambda s: keras.KerasTensor(s.shape, s.dtype.name), specs))
 
 
 def _inputs(model: keras.Layer) -> Any:

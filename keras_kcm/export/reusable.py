@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_kcm._keras_internals import all_layers
-from keras_kcm.export.inputs import signature
+from keras_kcm.export.inputs import build_for, signature
 from keras_kcm.export.staging import staged
 from keras_kcm.layers.kernel_convoluted import KernelConvoluted
 from keras_kcm.layers.reusable import Reusable
@@ -121,7 +121,7 @@ def _without_head(model: keras.Layer, output_layer: str | int, specs: list[Any])
     wrapper = KernelConvoluted(
         **{**smoothed.get_config(), "layer": backbone, "noise": smoothed.noise}
     )
-    signature(wrapper, specs)
+    build_for(wrapper, specs)
     for target, source in zip(_own_weights(wrapper), _own_weights(smoothed), strict=True):
         target.assign(source)
     return wrapper

@@ -32,8 +32,9 @@ class KernelConvoluted(SeededLayer):
     dropout, the noise stays on at inference. Each draw has its own Dropout masks and batch
     statistics; moving statistics, regularisers and `add_loss` terms count once.
 
-    >>> square = KernelConvoluted(keras.layers.Lambda(lambda x: x**2), 0.5, 4096, seed=0)
-    >>> round(float(square(np.ones((1, 1)))[0, 0]), 2)  # 1 + 0.5**2
+    >>> square = keras.layers.Lambda(lambda x: x**2)
+    >>> smoothed = KernelConvoluted(square, 0.5, 4096, sampling="sobol", seed=0)
+    >>> round(float(smoothed(np.ones((1, 1)))[0, 0]), 2)  # 1 + 0.5**2
     1.25
 
     Args:

@@ -40,6 +40,14 @@ def test_the_backbone_is_smoothed_over_the_same_offsets(model, folder):
     np.testing.assert_allclose(model.base.get_layer("logits")(features), model(IMAGES), atol=1e-5)
 
 
+def test_the_backbone_of_a_sequential_base(tmp_path):
+    base = with_head(keras.layers.GlobalMaxPooling2D())
+    model = kcm.KCM(base, 0.1)
+    kcm.export_reusable(model, tmp_path, output_layer=0)
+    features = tf.saved_model.load(tmp_path)(IMAGES)
+    np.testing.assert_allclose(base.layers[-1](features), model(IMAGES), atol=1e-5)
+
+
 def test_the_hub_interface(model, folder):
     loaded = tf.saved_model.load(folder)
     kernel = model.base.layers[1].kernel.numpy()
