@@ -1,7 +1,8 @@
 """What the cheaper draws cost in accuracy. Nothing here is timed.
 
-Usage: KCM_CIFAR=cifar10.npz python -m tests.benchmarks.draws [FOLDER]
-Training runs are kept in FOLDER (default runs/bench), and resume.
+Usage: KCM_CIFAR=cifar10.npz python -m tests.benchmarks.draws [FOLDER [SETTING...]]
+Training runs are kept in FOLDER (default runs/bench), and resume. Name the settings, starting with
+`exact`, to leave out bfloat16 on a CPU that only emulates it.
 """
 
 import dataclasses
@@ -43,9 +44,9 @@ def sobol():
     print(f"Two dimensions, h = 0.1: error of 64 Sobol draws over 1,000 independent: {ratio:.2f}\n")
 
 
-def train_all(data, out):
+def train_all(data, out, names):
     print("| Setting | Test accuracy by seed (%) | Mean | Standard deviation |\n|---|---|---|---|")
-    for name, options in SETTINGS.items():
+    for name in names:
         scores = []
         for seed in range(3):
             settings = Settings(
@@ -55,7 +56,7 @@ def train_all(data, out):
                 train_size=2000,
                 batch_size=64,
                 inference_samples=2,
-                **options,
+                **SETTINGS[name],
             )
             folder = RunFolder(out / f"{name}-{seed}")
             result = training.train(
@@ -113,5 +114,5 @@ if __name__ == "__main__":
     cifar = sources.load(os.environ.get("KCM_CIFAR", "cifar10"))
     cifar = dataclasses.replace(cifar, test=cifar.test.take(slice(2000)))
     runs = Path(sys.argv[1] if sys.argv[1:] else "runs/bench")
-    train_all(cifar, runs)
+    train_all(cifar, runs, sys.argv[2:] or SETTINGS)
     bandwidths(cifar, RunFolder(runs / "exact-0"))
