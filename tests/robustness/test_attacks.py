@@ -76,7 +76,7 @@ WRAPPERS = {
 def test_a_saturated_softmax_does_not_hide_the_gradient(wrap, tmp_path):
     weights = 1e4 * WEIGHTS
     model = linear(weights, "softmax")
-    assert set(np.unique(model(POINTS))) == {0, 1}
+    assert (np.count_nonzero(model(POINTS), axis=1) == 1).all()
     expected = POINTS + 0.1 * np.sign(log_odds_gradient(POINTS @ weights, weights, CLASSES))
     result = fgsm(wrap(model, str(tmp_path)), POINTS, CLASSES, 0.1)
     np.testing.assert_allclose(result, expected, atol=1e-6)
@@ -151,7 +151,10 @@ def test_pgd_reaches_the_optimum_of_a_linear_model():
     np.testing.assert_allclose(box, POINTS - epsilon * np.sign(w.T), atol=1e-6)
     ball = pgd(model, POINTS, y, epsilon, norm=2, step_size=4 * epsilon, seed=0)
     direction = epsilon * w.T / np.linalg.norm(epsilon * w.T)
-    np.testing.assert_allclose(ball, POINTS - epsilon * direction, atol=1e-4)
+    optimum = POINTS - epsilon * direction
+    np.testing.assert_allclose(ball @ w, optimum @ w, atol=1e-5)
+    # The loss is flat at its maximum, so float32 places that only to the root of its precision.
+    np.testing.assert_allclose(ball, optimum, atol=1e-3)
 
 
 def test_restarts_escape_local_maxima():
