@@ -9,6 +9,7 @@ import pytest
 
 import keras_kcm as kcm
 from keras_kcm import cli
+from keras_kcm.experiments import reproductions
 from keras_kcm.experiments.run_folder import RunFolder
 from tests.helpers import ROOT
 
@@ -34,6 +35,28 @@ def test_run_folder(name, tmp_path):
     assert cli.main(["train", "--data", "moons", "--epochs", "2", "--out", str(folder)]) == 0
     predictions = RunFolder(folder).load_model()(EXPECTED["x"][:, :2])
     np.testing.assert_allclose(predictions, EXPECTED["run"], atol=1e-3, rtol=1e-3)
+
+
+@pytest.fixture
+def studies(tmp_path):
+    shutil.unpack_archive(FIXTURES / "studies-v1.zip", tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["compare", *reproductions.NAMES])
+def test_numbers_are_redrawn(name, studies):
+    assert cli.main(["report", str(studies / name)]) == 0
+    assert "data:image/png" in (studies / name / "report.html").read_text("utf-8")
+
+
+def test_a_reproduction_resumes_from_its_steps(studies):
+    out = studies / "rates"
+    stored = json.loads((out / "numbers.json").read_text())
+    steps = {path: path.stat().st_mtime_ns for path in out.glob("steps/**/*.json")}
+    (out / "numbers.json").unlink()
+    assert cli.main(["reproduce", "rates", "--scale", "smoke", "--out", str(out)]) == 0
+    assert json.loads((out / "numbers.json").read_text())["curves"] == stored["curves"]
+    assert {path: path.stat().st_mtime_ns for path in out.glob("steps/**/*.json")} == steps
 
 
 def test_damaged_or_newer_run_folders_are_explained(tmp_path):
