@@ -1,5 +1,6 @@
 import json
 import shutil
+import statistics
 
 import keras
 import numpy as np
@@ -98,8 +99,9 @@ def test_attack(compared, tmp_path, capsys):
 
 def test_certify(trained, tmp_path, capsys):
     assert run("certify", trained, "--examples", 10, "--num-samples", 200, "--out", tmp_path) == 0
-    assert "majority vote" in capsys.readouterr().out
-    report = read(tmp_path / "certificates.json")
+    printed, report = capsys.readouterr().out, read(tmp_path / "certificates.json")
+    limit = report["scale"] * statistics.NormalDist().inv_cdf(0.001 ** (1 / 200))
+    assert "majority vote" in printed and f"above {limit:.3g} needs" in printed
     correct = np.equal(report["labels"], report["true_labels"])
     for radius, share in report["certified_accuracy"]:
         assert share == np.mean(correct & (np.array(report["radii"]) >= radius))

@@ -149,9 +149,14 @@ def format_certificates(report: dict[str, Any]) -> str:
     rows = [
         [f"{radius:.4g}", f"{100 * share:.1f}"] for radius, share in report["certified_accuracy"]
     ]
+    draws = report["num_samples"]
+    limit = robustness.certified_radius(
+        draws, draws, report["scale"], report["failure_probability"]
+    )
     return (
         format_table([f"L2 radius ({report['units']})", "Certified accuracy (%)"], rows)
-        + f"\n{len(report['labels'])} test examples, {report['num_samples']:,} draws each, failure "
+        + f"\n{len(report['labels'])} test examples, {draws:,} draws each, failure "
         f"probability {report['failure_probability']:g}; {report['labels'].count(-1)} abstained "
-        f"and count as errors.\nThe certificate is for the {report['classifier']}."
+        f"and count as errors.\nA radius above {limit:.3g} needs a larger --num-samples.\n"
+        f"The certificate is for the {report['classifier']}."
     )
