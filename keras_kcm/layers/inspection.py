@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_kcm._keras_internals import all_layers, get_mask, throwaway_scope, with_mask
 from keras_kcm.layers.reusable import Reusable
+from keras_kcm.noise.base import Noise
 
 _INDEX_LAYERS = (
     keras.layers.CategoryEncoding,
@@ -73,6 +74,30 @@ def _match_rank(x: Any, spec: Any) -> Any:
     if rank == len(spec.shape) + 1 and x.shape[-1] == 1:
         return with_mask(keras.ops.squeeze(x, -1), get_mask(x))
     return x
+
+
+def noise_per_input(layer: keras.Layer, noise: Any, specs: Any) -> list[Noise | None]:
+    """Matches one noise, or a dict or list of them, to the flattened inputs."""
+    size = len(keras.tree.flatten(specs))
+    if not keras.tree.is_nested(noise):
+        return [noise] * size
+    if isinstance(noise, Mapping):
+        declared = keras.tree.flatten(declared_inputs(layer))
+        by_key = isinstance(specs, Mapping)
+        names = sorted(specs) if by_key else [x.name for x in declared if x is not None]
+        if set(noise) != set(names):
+            raise ValueError(
+                f"`noise` has the keys {sorted(noise)}, but the inputs are named {names}. "
+                "Give every input an entry; None leaves one untouched."
+            )
+        noise = [noise[name] for name in names]
+    flat = keras.tree.flatten(noise)
+    if len(flat) != size:
+        raise ValueError(
+            f"`noise` has {len(flat)} entries for {size} input(s). Give one per input; for a "
+            "scale per feature, use `kcm.noise.Gaussian([...])`."
+        )
+    return flat
 
 
 def discrete_inputs(layer: keras.Layer, specs: Any) -> list[bool]:

@@ -3,8 +3,6 @@
 import functools
 import math
 import random
-import warnings
-from collections.abc import Mapping
 from typing import Any, Self
 
 import keras
@@ -13,7 +11,7 @@ import tensorflow as tf
 
 from keras_kcm import _arguments
 from keras_kcm._keras_internals import all_layers, with_mask
-from keras_kcm.layers import averaging, inspection
+from keras_kcm.layers import averaging, inspection, rounding
 from keras_kcm.layers.reusable import as_layer
 from keras_kcm.layers.seeded import SeededLayer
 from keras_kcm.noise import config as noise_config
@@ -21,7 +19,6 @@ from keras_kcm.noise import sampling as schemes
 from keras_kcm.noise.base import Noise
 
 _MAX_OFFSET_BYTES = 2**31
-_SPACING_AT_ONE = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")
@@ -145,7 +142,7 @@ class KernelConvoluted(SeededLayer):
     def build(self, input_shape: Any) -> None:
         specs = self._specs(input_shape)
         self._input_specs = _Untracked(specs)
-        self._noises = _Untracked(self._noise_per_input(specs))
+        self._noises = _Untracked(inspection.noise_per_input(self.layer, self.noise, specs))
         with tf.init_scope():
             self._target = _Untracked(inspection.accepting_floats(self.layer))
             if inspection.declared_inputs(self.layer) is None:
@@ -198,28 +195,6 @@ class KernelConvoluted(SeededLayer):
     def _discrete_inputs(self) -> list[bool]:
         return inspection.discrete_inputs(self._target.value, self._input_specs.value)
 
-    def _noise_per_input(self, specs: Any) -> list[Noise | None]:
-        noise, size = self.noise, len(keras.tree.flatten(specs))
-        if not keras.tree.is_nested(noise):
-            return [noise] * size
-        if isinstance(noise, Mapping):
-            declared = keras.tree.flatten(inspection.declared_inputs(self.layer))
-            by_key = isinstance(specs, Mapping)
-            names = sorted(specs) if by_key else [x.name for x in declared if x is not None]
-            if set(noise) != set(names):
-                raise ValueError(
-                    f"`noise` has the keys {sorted(noise)}, but the inputs are named {names}. "
-                    "Give every input an entry; None leaves one untouched."
-                )
-            noise = [noise[name] for name in names]
-        flat = keras.tree.flatten(noise)
-        if len(flat) != size:
-            raise ValueError(
-                f"`noise` has {len(flat)} entries for {size} input(s). Give one per input; for a "
-                "scale per feature, use `kcm.noise.Gaussian([...])`."
-            )
-        return flat
-
     def _add_offsets(self, index: int, noise: Noise, example_shape: tuple[Any, ...]) -> None:
         if None in example_shape:
             raise ValueError(
@@ -271,7 +246,7 @@ class KernelConvoluted(SeededLayer):
             if noise is None or flat[index] is None:
                 continue
             x = flat[index] = tf.cast(flat[index], self._noise_dtype)
-            self._warn_if_rounded_away(noise, x)
+            rounding.warn_if_rounded_away(self.layer, noise, x)
             if seed is None:
                 sources[index] = self._stored_draws(index, x)
                 continue
@@ -319,22 +294,6 @@ class KernelConvoluted(SeededLayer):
         batch = count * rows if isinstance(rows, int) or 0 in x.shape[1:] else -1
         stacked = tf.reshape(x - offsets, [batch, *example_shape])
         return with_mask(stacked, _repeat(mask, count))
-
-    def _warn_if_rounded_away(self, noise: Noise, x: tf.Tensor) -> None:
-        entries = inspection.entry_layers(self.layer)
-        narrow = next((part for part in entries if part.compute_dtype in _SPACING_AT_ONE), None)
-        if narrow is None or None in x.shape[1:]:
-            return
-        magnitude = float(np.abs(x).max(initial=0)) if tf.executing_eagerly() else 2.0
-        with tf.init_scope():
-            spread = float(np.abs(noise.sample((16, *x.shape[1:]), seed=0)).mean())
-        if spread < _SPACING_AT_ONE[narrow.compute_dtype] * magnitude:
-            warnings.warn(
-                f"Layer '{narrow.name}' computes in {narrow.compute_dtype}, which will round away "
-                f"much of the noise {noise} on inputs of size {magnitude:g}. Give the first layers "
-                "`dtype='float32'`, up to the first one with weights.",
-                stacklevel=1,
-            )
 
     def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         if not self.built:

@@ -85,6 +85,14 @@ class FromDistribution(Noise):
             ) from None
 
 
+def normal_scale(noise: Any) -> Any:
+    """The standard deviation of a centred TFP `Normal`; None for any other noise."""
+    inner = _coordinates(noise.distribution) if isinstance(noise, FromDistribution) else None
+    if inner is None or type(inner) is not tfd.Normal or np.any(inner.loc):
+        return None
+    return inner.scale
+
+
 def _coordinates(distribution: Any) -> Any:
     while isinstance(distribution, tfd.Independent | tfd.Sample):
         distribution = distribution.distribution

@@ -276,6 +276,7 @@ class _Search:
         parts = self._predictor.examples.split(rows)
         loss, wrong = self._loss_of(parts, labels)
         gradient, reached = self._predictor.gradient(loss, parts)
+        # Runs once, at tracing: an input without a gradient gets no random start either.
         self._budget.epsilon = self._budget.epsilon * reached
         gradient = tf.where(tf.math.is_nan(gradient), tf.zeros_like(gradient), gradient)
         return gradient, tf.reduce_any(gradient != 0, axis=1), loss, wrong

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from keras_kcm.layers.unwrap import base_and_noise
 from keras_kcm.noise import Gaussian
+from keras_kcm.noise.adapter import normal_scale
 from keras_kcm.noise.config import as_noise
 from keras_kcm.robustness.checks import check_counts, check_failure_probability, class_indices
 from keras_kcm.robustness.predictor import Predictor, compiled, progress
@@ -204,26 +205,16 @@ def _gaussian_scale(noise: Any) -> np.ndarray:
             "A certificate needs noise, and the model has none of its own. Pass `noise=`, the "
             "standard deviation that the model was trained with, in the units of `x`."
         )
-    distribution: Any = getattr(noise, "distribution", None)
-    while _tfp_name(distribution) in ("Independent", "Sample"):
-        distribution = distribution.distribution
-    if type(noise) is Gaussian:
-        scale = np.asarray(noise.scale, np.float64)
-    elif _tfp_name(distribution) == "Normal" and not np.any(distribution.loc):
-        scale = np.asarray(distribution.scale, np.float64)
-    else:
+    given = noise.scale if type(noise) is Gaussian else normal_scale(noise)
+    if given is None:
         raise ValueError(
             f"The certificate holds for centred Gaussian noise only, got {noise!r}. To certify "
             "the same network under Gaussian noise, pass its standard deviation as `noise=`."
         )
+    scale = np.asarray(given, np.float64)
     if not (scale > 0).all():
         raise ValueError("A feature without noise has no certificate. Give each a positive scale.")
     return scale
-
-
-def _tfp_name(distribution: Any) -> str | None:
-    kind = type(distribution)
-    return kind.__name__ if kind.__module__.startswith("tensorflow_probability.") else None
 
 
 class _Counter:
