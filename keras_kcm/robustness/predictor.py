@@ -215,6 +215,7 @@ def progress(total: int, description: str, unit: str, verbose: bool) -> tqdm:
         disable=not verbose,
         delay=_SECONDS_BEFORE_PROGRESS,
         mininterval=1,
+        leave=False,
     )
 
 

@@ -305,3 +305,12 @@ def test_bad_input_is_refused(change, message):
 def test_a_path_is_not_a_model():
     with pytest.raises(TypeError, match="load_model"):
         fgsm("model.keras", POINTS, CLASSES, 0.1)
+
+
+@pytest.mark.parametrize("verbose", [True, False])
+def test_long_attacks_show_progress_and_leave_no_line(verbose, monkeypatch, capsys):
+    monkeypatch.setattr("keras_kcm.robustness.predictor._SECONDS_BEFORE_PROGRESS", 0)
+    pgd(linear(WEIGHTS), POINTS, CLASSES, 0.1, steps=1, verbose=verbose)
+    shown = capsys.readouterr().err
+    assert ("PGD" in shown) == verbose
+    assert "\n" not in shown
