@@ -2,8 +2,8 @@
 
 Usage: python -m tests.benchmarks.parity
 
-A deep ReLU network amplifies rounding at this learning rate, so PyTorch in float64 is the
-reference, and PyTorch in float32 shows how close float32 can come.
+At this learning rate a deep ReLU network amplifies float32's rounding until it would hide a wrong
+recipe. So PyTorch in float64 is the reference, and both libraries also run in both precisions.
 """
 
 import copy
@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import torch
 
+from keras_kcm import KCM
 from keras_kcm.experiments import recipe, sweep
 from keras_kcm.experiments.heads import Head
 from keras_kcm.experiments.reproductions import table1
@@ -20,13 +21,26 @@ from tests.benchmarks import torch_baseline
 BATCH, STEPS = 16, 3
 
 
-def keras_model():
+def keras_model(dtype):
     settings = sweep.Candidate().applied_to(table1.settings_of(table1.PRESETS["full"], "cifar10"))
     settings = settings.with_defaults((32, 32, 3), 50_000)
     statistics = {"mean": settings.mean, "std": settings.std}
     model = recipe.build_model(settings, (32, 32, 3), 10, statistics)
+    if dtype == "float64":
+        model = KCM(in_float64(model.base))
+    keras.config.set_floatx(dtype)  # For the loss.
     recipe.compile_for_training(model, settings, Head(10), steps_per_epoch=391)
+    keras.config.set_floatx("float32")
     return model
+
+
+def in_float64(base):
+    """A twin, since the networks keep their first and last layers in float32 under any policy."""
+
+    def widened(layer):
+        return layer.from_config({**layer.get_config(), "dtype": "float64"})
+
+    return keras.models.clone_model(base, keras.Input((32, 32, 3), dtype="float64"), widened)
 
 
 def paired_layers(base, net):
@@ -50,8 +64,14 @@ def paired_weights(base, net):
             yield variable, np.array(value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T)
 
 
+def rounded(constant):
+    """Keras holds the normalisation and the learning rate in float32, whatever the dtype."""
+    return np.float64(np.float32(constant))
+
+
 def torch_logits(net, x):
-    normalised = (x - [0.4914, 0.4822, 0.4465]) / [0.2023, 0.1994, 0.2010]
+    mean, std = np.array([[0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]])
+    normalised = x * rounded(1 / std) - rounded(mean / std)
     dtype = next(net.parameters()).dtype
     return net(torch.tensor(normalised, dtype=dtype).permute(0, 3, 1, 2))
 
@@ -64,39 +84,49 @@ def distance(values, reference, origin=None):
 
 def main():
     torch.manual_seed(0)
-    model, single = keras_model(), torch_baseline.resnet34()
-    double = copy.deepcopy(single).double()
-    variables, start = zip(*paired_weights(model.base, single), strict=True)
+    single = torch_baseline.resnet34()
+    nets = [single, copy.deepcopy(single).double()]
+    models = [keras_model("float32"), keras_model("float64")]
+    variables, start = zip(*paired_weights(models[0].base, single), strict=True)
     pairs = zip(variables, start, strict=True)
     spreads = [np.std(v.numpy()) / w.std() for v, w in pairs if w.ndim > 1]
     print(f"Spread of initial kernels over PyTorch's: {min(spreads):.2f} to {max(spreads):.2f}\n")
-    for variable, value in zip(variables, start, strict=True):
-        variable.assign(value)
+    for model in models:
+        for variable, value in paired_weights(model.base, single):
+            variable.assign(value)
 
     rng = np.random.default_rng(0)
     xs, ys = rng.random((STEPS, BATCH, 32, 32, 3), np.float32), rng.integers(0, 10, (STEPS, BATCH))
-    print("| Relative distance from PyTorch in float64 | Keras | PyTorch, float32 |\n|---|---|---|")
+    print(
+        "| Distance from PyTorch in float64 | Keras, float32 | Keras, float64 | PyTorch, float32 |"
+    )
+    print("|---|---|---|---|")
 
-    def row(name, ours, theirs, reference, origin=None):
-        gaps = [f"{distance(values, reference, origin):.1e}" for values in (ours, theirs)]
+    def row(name, values, origin=None):
+        *others, reference = values
+        gaps = [f"{distance(value, reference, origin):.1e}" for value in others]
         print(f"| {name} | {' | '.join(gaps)} |", flush=True)
 
-    logits = [torch_logits(net.eval(), xs[0]).detach().numpy() for net in (single, double)]
-    row("Logits", model(xs[0]).numpy(), *logits)
+    logits = [model(xs[0]).numpy() for model in models]
+    row("Logits", logits + [torch_logits(net.eval(), xs[0]).detach().numpy() for net in nets])
 
-    optimizers = {net: torch_baseline.optimizer_for(net.train()) for net in (single, double)}
+    optimizers = {net: torch_baseline.optimizer_for(net.train()) for net in nets}
+    for optimizer in optimizers.values():
+        optimizer.param_groups[0]["lr"] = rounded(optimizer.param_groups[0]["lr"])
     for step, (x, y) in enumerate(zip(xs, ys, strict=True), 1):
-        model.train_on_batch(x, y)
+        states = []
+        for model in models:
+            model.train_on_batch(x, y)
+            states.append([v.numpy() for v, _ in paired_weights(model.base, single)])
         for net, optimizer in optimizers.items():
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(torch_logits(net, x), torch.tensor(y)).backward()
             optimizer.step()
-        states = [[v.numpy() for v in variables]]
-        states += [[w for _, w in paired_weights(model.base, net)] for net in optimizers]
+            states.append([w for _, w in paired_weights(models[0].base, net)])
         for name, trainable in ("Weights", True), ("Moving statistics", False):
             kept = [i for i, variable in enumerate(variables) if variable.trainable == trainable]
-            parts = ([state[i] for i in kept] for state in (*states, start))
-            row(f"{name} after step {step}, over their change", *parts)
+            *values, origin = ([state[i] for i in kept] for state in (*states, start))
+            row(f"{name} after step {step}, over their change", values, origin)
 
 
 if __name__ == "__main__":
