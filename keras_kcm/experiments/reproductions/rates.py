@@ -134,7 +134,10 @@ def page(numbers: Numbers) -> Page:
         rows[-1] += [excess.reading("slower", "faster"), f"{_slope(sizes, curve['bounds']):.2f}"]
     header = ["Space", "Noise", "Schedule", "m_f", "Slope", "Theorem's power", "Against it"]
     result.table([*header, "With log factors"], rows, labels=3)
-    caption = "The mean over seeds with its 95% interval. The grey line has the theorem's power."
+    caption = (
+        "The mean over seeds with its 95% interval. The grey line has the theorem's power. Curves "
+        "are shifted a little sideways, so that equal ones show."
+    )
     result.figure("rates", _curves(curves, sizes), caption)
     result.appendix(numbers)
     return result
@@ -149,10 +152,10 @@ def _curves(curves: list[dict[str, Any]], sizes: list[int]) -> Figure:
     figure, grid = plots.panels(len(orders), len(_TITLES), (10, 3.8 * len(orders)))
     for axes, key in zip(grid.flat, itertools.product(orders, _TITLES), strict=True):
         shown = [curve for curve in curves if (curve["smoothness"], curve["space"]) == key]
-        for curve in shown:
+        for index, curve in enumerate(shown):
             points = [Interval.of(errors) for errors in curve["errors"]]
             axes.errorbar(
-                sizes,
+                np.multiply(sizes, 1.04 ** (index - (len(shown) - 1) / 2)),
                 [point.mean for point in points],
                 [point.margin or 0 for point in points],
                 fmt="s--" if curve["heuristic"] else "o-",
