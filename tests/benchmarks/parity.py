@@ -19,6 +19,11 @@ from keras_kcm.experiments.reproductions import table1
 from tests.benchmarks import torch_baseline
 
 BATCH, STEPS = 16, 3
+KINDS = {
+    keras.layers.Conv2D: torch.nn.Conv2d,
+    keras.layers.BatchNormalization: torch.nn.BatchNorm2d,
+    keras.layers.Dense: torch.nn.Linear,
+}
 
 
 def keras_model(dtype):
@@ -43,25 +48,18 @@ def in_float64(base):
     return keras.models.clone_model(base, keras.Input((32, 32, 3), dtype="float64"), widened)
 
 
-def paired_layers(base, net):
-    """Both networks create their layers in the same order; Keras's names record it."""
-    kinds = {
-        keras.layers.Conv2D: torch.nn.Conv2d,
-        keras.layers.BatchNormalization: torch.nn.BatchNorm2d,
-        keras.layers.Dense: torch.nn.Linear,
-    }
-    for ours, theirs in kinds.items():
-        layers = [layer for layer in base.layers if isinstance(layer, ours)]
-        layers.sort(key=lambda layer: (len(layer.name), layer.name))
-        yield from zip(layers, [m for m in net.modules() if isinstance(m, theirs)], strict=True)
+def keras_variables(base):
+    """By kind, then in the order of creation, which both networks share and the names record."""
+    layers = sorted(base.layers, key=lambda layer: (len(layer.name), layer.name))
+    layers = [layer for kind in KINDS for layer in layers if isinstance(layer, kind)]
+    return [variable for layer in layers for variable in layer.weights]
 
 
-def paired_weights(base, net):
-    """Each Keras variable, and a copy of its PyTorch twin in Keras's layout."""
-    for layer, module in paired_layers(base, net):
-        tensors = [t.detach().numpy() for t in module.state_dict().values() if t.ndim]
-        for variable, value in zip(layer.weights, tensors, strict=True):
-            yield variable, np.array(value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T)
+def torch_weights(net):
+    """Copies, in the order and the layout of `keras_variables`."""
+    modules = [m for kind in KINDS.values() for m in net.modules() if isinstance(m, kind)]
+    values = [t.detach().numpy() for m in modules for t in m.state_dict().values() if t.ndim]
+    return [np.array(v.transpose(2, 3, 1, 0) if v.ndim == 4 else v.T) for v in values]
 
 
 def rounded(constant):
@@ -87,12 +85,12 @@ def main():
     single = torch_baseline.resnet34()
     nets = [single, copy.deepcopy(single).double()]
     models = [keras_model("float32"), keras_model("float64")]
-    variables, start = zip(*paired_weights(models[0].base, single), strict=True)
+    variables, start = keras_variables(models[0].base), torch_weights(single)
     pairs = zip(variables, start, strict=True)
     spreads = [np.std(v.numpy()) / w.std() for v, w in pairs if w.ndim > 1]
     print(f"Spread of initial kernels over PyTorch's: {min(spreads):.2f} to {max(spreads):.2f}\n")
     for model in models:
-        for variable, value in paired_weights(model.base, single):
+        for variable, value in zip(keras_variables(model.base), start, strict=True):
             variable.assign(value)
 
     rng = np.random.default_rng(0)
@@ -117,12 +115,12 @@ def main():
         states = []
         for model in models:
             model.train_on_batch(x, y)
-            states.append([v.numpy() for v, _ in paired_weights(model.base, single)])
+            states.append([v.numpy() for v in keras_variables(model.base)])
         for net, optimizer in optimizers.items():
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(torch_logits(net, x), torch.tensor(y)).backward()
             optimizer.step()
-            states.append([w for _, w in paired_weights(models[0].base, net)])
+            states.append(torch_weights(net))
         for name, trainable in ("Weights", True), ("Moving statistics", False):
             kept = [i for i, variable in enumerate(variables) if variable.trainable == trainable]
             *values, origin = ([state[i] for i in kept] for state in (*states, start))
