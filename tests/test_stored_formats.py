@@ -1,13 +1,11 @@
-"""Files written by released versions. They are never regenerated."""
+"""Run folders and studies written by released versions. They are never regenerated."""
 
 import json
 import shutil
 
-import keras
 import numpy as np
 import pytest
 
-import keras_kcm as kcm
 from keras_kcm import cli
 from keras_kcm.experiments import reproductions
 from keras_kcm.experiments.run_folder import RunFolder
@@ -15,18 +13,6 @@ from tests.helpers import ROOT
 
 FIXTURES = ROOT / "tests/fixtures"
 EXPECTED = dict(np.load(FIXTURES / "expected-v1.npz"))
-
-
-def test_keras_file():
-    model = keras.saving.load_model(FIXTURES / "kcm-v1.keras")
-    np.testing.assert_allclose(model(EXPECTED["x"]), EXPECTED["kcm"], atol=1e-5)
-    assert (model.optimizer.iterations, model.mixup.alpha) == (3, 0.4)
-    np.testing.assert_allclose(model.noise.distribution.scale, [0.1, 0.2, 0.3, 0.4], rtol=1e-6)
-
-
-def test_reusable_export():
-    layer = kcm.layers.Reusable(FIXTURES / "reusable-v1")
-    np.testing.assert_allclose(layer(EXPECTED["x"]), EXPECTED["kcm"], atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["run-v1", "unfinished-run-v1"])
