@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_kcm import _keras_internals as hooks
+from keras_kcm._core import keras_internals as hooks
 from tests.helpers import dense_net
 
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from keras_kcm import _arguments
+from keras_kcm._core import arguments
 
 Channels = Sequence[float] | float | None
 
@@ -59,7 +59,7 @@ def dense(x: Any, units: int, **options: Any) -> Any:
 
 
 def logits(x: Any, num_classes: int) -> Any:
-    return dense(x, _arguments.count("num_classes", num_classes), dtype="float32", name="logits")
+    return dense(x, arguments.count("num_classes", num_classes), dtype="float32", name="logits")
 
 
 def pooled_logits(x: Any, num_classes: int) -> Any:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._adapters.predictor import Predictor, compiled
+from keras_kcm._core import arguments
+from keras_kcm._core.progress import progress
 from keras_kcm.bounds.estimate import Estimate, mean_of
-from keras_kcm.robustness.checks import check_counts
-from keras_kcm.robustness.predictor import Predictor, compiled, progress
 
 
 class Smoothness(NamedTuple):
@@ -46,7 +47,7 @@ def smoothness(
         seed: Fixes the pairs and their `t`, so that models are compared on the same ones.
         verbose: Show a progress bar once it has run for a few seconds.
     """
-    check_counts(batch_size=batch_size)
+    arguments.counts(batch_size=batch_size)
     predictor, rng = Predictor(model, x, output), np.random.default_rng(seed)
     rows: Any = predictor.examples.rows
     if len(rows) < 2:

@@ -8,12 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm._keras_internals import all_layers
+from keras_kcm._adapters.examples import Examples
+from keras_kcm._adapters.predictor import compiled
+from keras_kcm._core import arguments
+from keras_kcm._core.keras_internals import all_layers
+from keras_kcm._core.progress import progress
 from keras_kcm.bounds.estimate import Estimate, mean_of
 from keras_kcm.layers.reusable import Reusable
-from keras_kcm.robustness.checks import check_counts
-from keras_kcm.robustness.examples import Examples
-from keras_kcm.robustness.predictor import compiled, progress
 
 
 def rademacher_complexity(
@@ -45,7 +46,7 @@ def rademacher_complexity(
         seed: Fixes the signs, so that two models can be compared on the same ones.
         verbose: Show a progress bar once the search has run for a few seconds.
     """
-    check_counts(num_trials=num_trials, steps=steps, batch_size=batch_size)
+    arguments.counts(num_trials=num_trials, steps=steps, batch_size=batch_size)
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras model or layer, got {type(model).__name__}.")
     if any(isinstance(layer, Reusable) and layer.trainable for layer in all_layers(model)):

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from keras_kcm._adapters.examples import Examples
+from keras_kcm._core import arguments
 from keras_kcm.bounds.estimate import Estimate, mean_of
 from keras_kcm.bounds.relu_network import weight_matrices
 from keras_kcm.layers.unwrap import base_and_noise
 from keras_kcm.noise import Gaussian
 from keras_kcm.noise.config import as_noise
-from keras_kcm.robustness.checks import check_failure_probability
-from keras_kcm.robustness.examples import Examples
 
 _MOMENT_VALUES = 2**20
 
@@ -95,7 +95,7 @@ def risk_bounds(
         failure_probability: eta.
         seed: Fixes the draws that estimate c_K.
     """
-    check_failure_probability(failure_probability)
+    arguments.failure_probability(failure_probability)
     for name, value in (("loss_lipschitz", loss_lipschitz), ("loss_bound", loss_bound)):
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"`{name}` must be positive and finite, got {value!r}.")

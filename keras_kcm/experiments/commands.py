@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from keras_kcm import _arguments
+from keras_kcm._core import arguments
 from keras_kcm.experiments import (
     assessment,
     comparison,
@@ -128,12 +128,12 @@ def _publish(numbers: Numbers, out: Path) -> None:
 
 
 def attack(args: argparse.Namespace) -> None:
-    epsilon = _arguments.number("--epsilon", args.epsilon, "It is the most that a pixel may move.")
-    steps = _arguments.count("--steps", args.steps)
-    pgd_steps = _arguments.count("--pgd-steps", args.pgd_steps)
+    epsilon = arguments.number("--epsilon", args.epsilon, "It is the most that a pixel may move.")
+    steps = arguments.count("--steps", args.steps)
+    pgd_steps = arguments.count("--pgd-steps", args.pgd_steps)
     folders = [RunFolder(path) for path in args.runs]
     source = RunFolder(args.source) if args.source else assessment.choose_source(folders)
-    count = _arguments.count("--examples", args.examples)
+    count = arguments.count("--examples", args.examples)
     test = assessment.held_out_examples([*folders, source or folders[0]], args.data, count)
     out = _made(args.out) if args.out else None
     std = folders[0].record()["data"]["std"]
@@ -147,14 +147,14 @@ def attack(args: argparse.Namespace) -> None:
 
 
 def certify(args: argparse.Namespace) -> None:
-    folder, count = RunFolder(args.run), _arguments.count("--examples", args.examples)
+    folder, count = RunFolder(args.run), arguments.count("--examples", args.examples)
     test = assessment.held_out_examples([folder], args.data, count)
     out = _made(args.out or folder.path)
     report = assessment.certify(
         folder,
         test,
         args.noise,
-        num_samples=_arguments.count("--num-samples", args.num_samples),
+        num_samples=arguments.count("--num-samples", args.num_samples),
         failure_probability=args.failure_probability,
         seed=args.seed,
     )

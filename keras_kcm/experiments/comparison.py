@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_kcm import _arguments
+from keras_kcm._core import arguments
 from keras_kcm.experiments import dataset, recipe, run_folder, strategy, sweep, training
 from keras_kcm.experiments.errors import RunError
 from keras_kcm.experiments.own_model import OwnModel, Source
@@ -102,7 +102,7 @@ def search(
     units = runs.settings.noise_units or ("normalised" if noises is None else "pixels")
     runs = dataclasses.replace(runs, settings=dataclasses.replace(runs.settings, noise_units=units))
     candidates = _candidates(
-        _arguments.count("--seeds", num_seeds),
+        arguments.count("--seeds", num_seeds),
         [defaults.noise] if noises is None else noises,
         [defaults.num_samples] if counts is None else counts,
         [1.0] if alphas is None else alphas,
@@ -146,9 +146,9 @@ def _candidates(
             f"That is {total:,} runs, above the limit of {_MAX_RUNS:,}. Try fewer values or seeds."
         )
     candidates = sweep.grid(
-        [_arguments.number("--noise", value) for value in noises],
-        [_arguments.count("--num-samples", value) for value in counts],
-        [_arguments.number("--alpha", value) for value in alphas],
+        [arguments.number("--noise", value) for value in noises],
+        [arguments.count("--num-samples", value) for value in counts],
+        [arguments.number("--alpha", value) for value in alphas],
     )
     if len(candidates) == 1:
         raise RunError("There is nothing to compare with ERM. Give --noise or --alpha above 0.")

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-from keras_kcm._keras_internals import all_layers, get_logits
+from keras_kcm._core.keras_internals import all_layers, get_logits
 from keras_kcm.experiments.dataset import Dataset
 from keras_kcm.experiments.errors import RunError
 from keras_kcm.experiments.heads import Head

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from keras_kcm import _arguments
+from keras_kcm._core import arguments
 from keras_kcm.experiments.errors import RunError
 
 RULES = {"erm": "ERM", "kcm": "KCM", "mixup": "Mixup", "mixup+kcm": "Mixup+KCM"}
@@ -70,14 +70,14 @@ class Settings:
             if value is None:
                 continue
             if name in (*at_least_one, "seed", "pad"):
-                _arguments.count(flag(name), value, minimum=int(name in at_least_one))
+                arguments.count(flag(name), value, minimum=int(name in at_least_one))
             elif name in ("learning_rate", "weight_decay", "noise", "alpha"):
-                _arguments.number(flag(name), value)
+                arguments.number(flag(name), value)
         for name, choices in _CHOICES.items():
             if getattr(self, name) is not None:
-                _arguments.choice(flag(name), getattr(self, name), choices)
-        _arguments.number("--validation", self.validation, "It is a fraction.", maximum=0.9)
-        _arguments.number("--seed", self.seed, maximum=2**30)
+                arguments.choice(flag(name), getattr(self, name), choices)
+        arguments.number("--validation", self.validation, "It is a fraction.", maximum=0.9)
+        arguments.number("--seed", self.seed, maximum=2**30)
 
     @property
     def smooths(self) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_kcm._keras_internals import variable_index
+from keras_kcm._core.keras_internals import variable_index
 
 
 class TorchSGD(keras.optimizers.Optimizer):

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kcm._keras_internals import all_layers
+from keras_kcm._core.keras_internals import all_layers
 from keras_kcm.export.inputs import build_for, signature
 from keras_kcm.export.staging import staged
 from keras_kcm.layers.kernel_convoluted import KernelConvoluted

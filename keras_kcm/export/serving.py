@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm import _arguments
-from keras_kcm._keras_internals import all_layers
+from keras_kcm._core import arguments
+from keras_kcm._core.keras_internals import all_layers
 from keras_kcm.export.inputs import signature
 from keras_kcm.export.staging import staged
 from keras_kcm.layers.kernel_convoluted import KernelConvoluted
@@ -55,7 +55,7 @@ def export_model(
     Raises:
         ValueError: For LiteRT and ONNX, if a layer has `inference="random"`.
     """
-    _arguments.choice("format", format, FORMATS)
+    arguments.choice("format", format, FORMATS)
     specs = signature(model, input_signature)
     if format != "tf_saved_model":
         _refuse_random(model, format)

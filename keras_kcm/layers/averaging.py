@@ -13,7 +13,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kcm._keras_internals import get_logits, get_mask, throwaway_scope, with_logits, with_mask
+from keras_kcm._core.keras_internals import (
+    get_logits,
+    get_mask,
+    throwaway_scope,
+    with_logits,
+    with_mask,
+)
 from keras_kcm.layers.inspection import batch_norms
 from keras_kcm.noise.sampling import fold_in
 

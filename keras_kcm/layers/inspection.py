@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kcm._keras_internals import all_layers, get_mask, throwaway_scope, with_mask
+from keras_kcm._core.keras_internals import all_layers, get_mask, throwaway_scope, with_mask
 from keras_kcm.layers.reusable import Reusable
 from keras_kcm.noise.base import Noise
 

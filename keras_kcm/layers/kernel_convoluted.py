@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm import _arguments
-from keras_kcm._keras_internals import all_layers, with_mask
+from keras_kcm._core import arguments
+from keras_kcm._core.keras_internals import all_layers, with_mask
 from keras_kcm.layers import averaging, inspection, rounding
 from keras_kcm.layers.reusable import as_layer
 from keras_kcm.layers.seeded import SeededLayer
@@ -77,14 +77,14 @@ class KernelConvoluted(SeededLayer):
         self.layer = layer
         self.supports_masking = True
         self._noise = _Untracked(noise_config.as_noises(noise))
-        self.num_samples = _arguments.count(
+        self.num_samples = arguments.count(
             "num_samples", num_samples, "To turn smoothing off, pass `noise=None`."
         )
         self.gradient_samples = _optional_count("gradient_samples", gradient_samples)
         self.inference_samples = _optional_count("inference_samples", inference_samples)
-        self.sampling = _arguments.choice("sampling", sampling, schemes.SCHEMES)
+        self.sampling = arguments.choice("sampling", sampling, schemes.SCHEMES)
         self.share_noise = bool(share_noise)
-        self.inference = _arguments.choice("inference", inference, ("fixed", "random"))
+        self.inference = arguments.choice("inference", inference, ("fixed", "random"))
         self.chunk_size = _optional_count("chunk_size", chunk_size)
         self._input_dtypes = _Untracked(None)
         self._offsets: dict[str, keras.Variable] = {}
@@ -360,7 +360,7 @@ def _dtype_name(x: Any) -> str:
 
 
 def _optional_count(name: str, value: Any) -> int | None:
-    return None if value is None else _arguments.count(name, value, "Or leave it out.")
+    return None if value is None else arguments.count(name, value, "Or leave it out.")
 
 
 def _repeat(x: Any, count: int) -> Any:

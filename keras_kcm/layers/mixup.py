@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kcm import _arguments
+from keras_kcm._core import arguments
 from keras_kcm.layers.seeded import SeededLayer
 from keras_kcm.noise.sampling import beta, fold_in
 
@@ -87,10 +87,10 @@ class Mixup(SeededLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(seed, **kwargs)
-        self.alpha = _arguments.number("alpha", alpha, "Use 0 for no Mixup; 0.2 to 1 is usual.")
-        self.mix = _arguments.choice("mix", mix, ("losses", "labels"))
+        self.alpha = arguments.number("alpha", alpha, "Use 0 for no Mixup; 0.2 to 1 is usual.")
+        self.mix = arguments.choice("mix", mix, ("losses", "labels"))
         self.per_example = bool(per_example)
-        self.probability = _arguments.number("probability", probability, maximum=1)
+        self.probability = arguments.number("probability", probability, maximum=1)
         self.built = True
 
     def _pair(self, rows: Any) -> Pairing:

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm._keras_internals import enclosing_scope
+from keras_kcm._core.keras_internals import enclosing_scope
 from keras_kcm.layers.saved_function import SavedFunction
 
 _GRAPH = "saved_model.pb"

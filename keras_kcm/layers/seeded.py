@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm import _arguments
+from keras_kcm._core import arguments
 from keras_kcm.noise.sampling import fold_in
 
 
@@ -16,7 +16,7 @@ class SeededLayer(keras.Layer):
     def __init__(self, seed: int | None, **kwargs: Any) -> None:
         # Inputs keep their precision until the noise is in.
         super().__init__(**{"autocast": False, **kwargs})
-        self.seed = None if seed is None else _arguments.count("seed", seed, minimum=0)
+        self.seed = None if seed is None else arguments.count("seed", seed, minimum=0)
         self._generator = keras.random.SeedGenerator(None if seed is None else self.seed)
 
     def _next_seed(self) -> tf.Tensor:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._adapters.labels import class_indices
+from keras_kcm._adapters.predictor import Predictor, compiled
+from keras_kcm._core import arguments
+from keras_kcm._core.progress import progress
 from keras_kcm.robustness.budget import Budget
-from keras_kcm.robustness.checks import check_counts, class_indices
-from keras_kcm.robustness.predictor import Predictor, compiled, progress
 
 _EOT_SAMPLES = 8
 
@@ -144,7 +146,7 @@ def accuracy(
     seed: int | None = None,
 ) -> float:
     """The share of `x` that `model` classifies as `y`. The arguments are those of `pgd`."""
-    check_counts(batch_size=batch_size)
+    arguments.counts(batch_size=batch_size)
     predictor = Predictor(model, x, output, from_logits)
     rows = predictor.examples.rows
     with predictor.running(np.random.default_rng(seed)):
@@ -167,7 +169,7 @@ class _Plan(NamedTuple):
 
 
 def _step(predictor: Predictor, step_size: Any, distance: np.ndarray, steps: int) -> np.ndarray:
-    check_counts(steps=steps)
+    arguments.counts(steps=steps)
     if step_size is None:
         return distance / steps
     examples = predictor.examples
@@ -186,7 +188,7 @@ def _attack(
     seed: int | None,
     verbose: bool,
 ) -> Any:
-    check_counts(eot_samples=plan.eot_samples, restarts=plan.restarts, batch_size=batch_size)
+    arguments.counts(eot_samples=plan.eot_samples, restarts=plan.restarts, batch_size=batch_size)
     examples, rng = predictor.examples, np.random.default_rng(seed)
     result = np.empty_like(examples.rows)
     with predictor.running(rng), progress(len(examples), plan.name, " examples", verbose) as bar:

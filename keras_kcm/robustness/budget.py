@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm.robustness.examples import Examples
+from keras_kcm._adapters.examples import Examples
 
 
 class Budget:

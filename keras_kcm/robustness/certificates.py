@@ -8,12 +8,14 @@ import tensorflow as tf
 from scipy import special
 from tqdm.auto import tqdm
 
+from keras_kcm._adapters.labels import class_indices
+from keras_kcm._adapters.predictor import Predictor, compiled
+from keras_kcm._core import arguments
+from keras_kcm._core.progress import progress
 from keras_kcm.layers.unwrap import base_and_noise
 from keras_kcm.noise import Gaussian
 from keras_kcm.noise.adapter import normal_scale
 from keras_kcm.noise.config import as_noise
-from keras_kcm.robustness.checks import check_counts, check_failure_probability, class_indices
-from keras_kcm.robustness.predictor import Predictor, compiled, progress
 
 _ABSTAIN = -1
 _VALUES_PER_BATCH = 2**19
@@ -70,8 +72,8 @@ def certified_radius(
     >>> certified_radius([1000, 990, 510], 1000, scale=0.25).round(5).tolist()
     [0.61582, 0.4945, 0.0]
     """
-    check_counts(num_samples=num_samples)
-    check_failure_probability(failure_probability)
+    arguments.counts(num_samples=num_samples)
+    arguments.failure_probability(failure_probability)
     votes = np.asarray(votes, np.float64)
     if not ((votes >= 0) & (votes <= num_samples)).all():
         raise ValueError(f"`votes` must be counts from 0 to {num_samples}, got {votes}.")
@@ -118,8 +120,8 @@ def certify(
         seed: Fixes the draws, for a given `batch_size`.
         verbose: Show a progress bar once counting has run for a few seconds.
     """
-    check_counts(num_samples=num_samples, selection_samples=selection_samples)
-    check_failure_probability(failure_probability)
+    arguments.counts(num_samples=num_samples, selection_samples=selection_samples)
+    arguments.failure_probability(failure_probability)
     (selection, counts), scale = _vote(
         model,
         x,
@@ -159,8 +161,8 @@ def predict(
     another class than the vote's with probability at most `failure_probability`. The arguments are
     those of `certify`.
     """
-    check_counts(num_samples=num_samples)
-    check_failure_probability(failure_probability)
+    arguments.counts(num_samples=num_samples)
+    arguments.failure_probability(failure_probability)
     (counts,), _ = _vote(
         model, x, noise, [num_samples], batch_size, from_logits, output, seed, verbose
     )
@@ -190,7 +192,7 @@ def _vote(
     scale = examples.per_feature([scale], "noise")
     if batch_size is None:
         batch_size = int(np.clip(_VALUES_PER_BATCH // len(scale), 16, 8192))
-    check_counts(batch_size=batch_size)
+    arguments.counts(batch_size=batch_size)
     total = len(examples) * sum(rounds)
     with predictor.running(rng), progress(total, "Votes", " draws", verbose) as bar:
         counter = _Counter(predictor, scale, batch_size)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import keras_kcm as kcm
-from keras_kcm.robustness.log_probabilities import operation_types
+from keras_kcm._adapters.log_probabilities import operation_types
 from tests.export.models import IMAGES, fit, network
 
 NAMES = ["cat", "dog", "héron"]

@@ -309,7 +309,7 @@ def test_a_path_is_not_a_model():
 
 @pytest.mark.parametrize("verbose", [True, False])
 def test_long_attacks_show_progress_and_leave_no_line(verbose, monkeypatch, capsys):
-    monkeypatch.setattr("keras_kcm.robustness.predictor._SECONDS_BEFORE_PROGRESS", 0)
+    monkeypatch.setattr("keras_kcm._core.progress._SECONDS_BEFORE_PROGRESS", 0)
     pgd(linear(WEIGHTS), POINTS, CLASSES, 0.1, steps=1, verbose=verbose)
     shown = capsys.readouterr().err
     assert ("PGD" in shown) == verbose

@@ -9,7 +9,7 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from keras_kcm import _arguments
+from keras_kcm._core import arguments
 from keras_kcm.experiments import run_folder
 from keras_kcm.experiments.errors import RunError
 from keras_kcm.experiments.study import Numbers, Study
@@ -20,7 +20,7 @@ _MAX_SEEDS = 10_000
 
 
 def module(name: str) -> Any:
-    _arguments.choice("name", name, NAMES)
+    arguments.choice("name", name, NAMES)
     return importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
 
 
@@ -32,10 +32,10 @@ def plan(
     if epochs is not None:
         if not hasattr(preset, "epochs"):
             raise RunError(f"{name} does not train in epochs. Leave --epochs out.")
-        preset = dataclasses.replace(preset, epochs=_arguments.count("--epochs", epochs))
-    count = preset.seeds if seeds is None else _arguments.count("--seeds", seeds)
-    _arguments.number("--seeds", count, maximum=_MAX_SEEDS)
-    _arguments.number("--seed", seed, maximum=2**30)
+        preset = dataclasses.replace(preset, epochs=arguments.count("--epochs", epochs))
+    count = preset.seeds if seeds is None else arguments.count("--seeds", seeds)
+    arguments.number("--seeds", count, maximum=_MAX_SEEDS)
+    arguments.number("--seed", seed, maximum=2**30)
     return Study(name, scale, preset, list(range(seed, seed + count)), out, **more)
 
 

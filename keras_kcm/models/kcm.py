@@ -6,12 +6,13 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from keras_kcm import _arguments, _mixed_targets, _replicas
-from keras_kcm._keras_internals import BuildFromLocalBatch
+from keras_kcm._core import arguments
+from keras_kcm._core.keras_internals import BuildFromLocalBatch
 from keras_kcm.export import FORMATS, export_model
 from keras_kcm.layers import KernelConvoluted, Mixup, inspection
 from keras_kcm.layers.mixup import Pairing, as_float
 from keras_kcm.layers.reusable import as_layer
+from keras_kcm.models import mixed_targets, replicas
 from keras_kcm.noise import config as noise_config
 
 _MODEL_OPTIONS = ("name", "trainable", "dtype")
@@ -62,7 +63,7 @@ class KCM(BuildFromLocalBatch):
         self.supports_masking = True
         self.smoothed = KernelConvoluted(base, noise, num_samples, name="smoothed", **layer_options)
         if mixup is not None and not isinstance(mixup, Mixup):
-            alpha = _arguments.number("mixup", mixup, "Pass Mixup's alpha, a `Mixup`, or None.")
+            alpha = arguments.number("mixup", mixup, "Pass Mixup's alpha, a `Mixup`, or None.")
             seed = None if self.smoothed.seed is None else self.smoothed.seed + 1
             mixup = Mixup(alpha, seed=seed, name="mixup") if alpha else None
         self.mixup: Mixup | None = mixup
@@ -123,7 +124,7 @@ class KCM(BuildFromLocalBatch):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         x = inspection.conform(x, inspection.declared_inputs(self.base))
         rows = _count_rows(x)
-        replica = _replicas.ReplicaShare(rows)
+        replica = replicas.ReplicaShare(rows)
         pairing = partner_padding = None
         if self.mixup is not None:
             pairing = self.mixup._pair(rows)
@@ -147,10 +148,10 @@ class KCM(BuildFromLocalBatch):
         else:
             warnings.warn("The model has no trainable weights.", stacklevel=1)
         replica.pool_statistics(inspection.batch_norms(self.base))
-        return _replicas.reducible(self.compute_metrics(x, y, y_pred, sample_weight))
+        return replicas.reducible(self.compute_metrics(x, y, y_pred, sample_weight))
 
     def test_step(self, data: Any) -> dict[str, Any]:
-        return _replicas.reducible(super().test_step(data))
+        return replicas.reducible(super().test_step(data))
 
     def _mix_inputs(self, x: Any, pairing: Pairing) -> tuple[Any, tf.Tensor | None]:
         """Also returns the timesteps at which the partner is padding, if the base masks any."""
@@ -168,14 +169,14 @@ class KCM(BuildFromLocalBatch):
         self, y: Any, y_pred: Any, weight: Any, pairing: Pairing, padding: tf.Tensor | None
     ) -> tuple[Any, Any, Any]:
         by_labels = self.mixup is not None and self.mixup.mix == "labels"
-        mix = _mixed_targets.mix_labels if by_labels else _mixed_targets.mix_losses
-        heads = _mixed_targets.split_heads(self, y, y_pred, weight)
+        mix = mixed_targets.mix_labels if by_labels else mixed_targets.mix_losses
+        heads = mixed_targets.split_heads(self, y, y_pred, weight)
         columns = zip(*(mix(head, pairing, padding).targets for head in heads), strict=True)
         y, mixed_pred, weight = (keras.tree.pack_sequence_as(y_pred, c) for c in columns)
         return y, mixed_pred, weight
 
     def _sums_loss(self, y_pred: Any) -> bool:
-        heads = _mixed_targets.split_heads(self, None, y_pred, None)
+        heads = mixed_targets.split_heads(self, None, y_pred, None)
         return any(head.reduction in ("sum", "none", None) for head in heads)
 
     def _track_loss(self, loss: tf.Tensor, rows: tf.Tensor) -> None:

@@ -8,19 +8,17 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tqdm.auto import tqdm
 
-from keras_kcm._keras_internals import all_layers
+from keras_kcm._adapters.examples import Examples
+from keras_kcm._adapters.log_probabilities import log_probabilities, operation_types
+from keras_kcm._core.keras_internals import all_layers
 from keras_kcm.layers.inspection import declared_inputs
 from keras_kcm.layers.kernel_convoluted import KernelConvoluted
 from keras_kcm.layers.reusable import Reusable
 from keras_kcm.layers.saved_function import SavedFunction, is_saved_model
 from keras_kcm.layers.unwrap import base_and_noise
-from keras_kcm.robustness.examples import Examples
-from keras_kcm.robustness.log_probabilities import log_probabilities, operation_types
 
 _PROBE_SIZE = 8
-_SECONDS_BEFORE_PROGRESS = 3
 _NO_GRADIENT = (
     "The model has no gradient with respect to its input: it casts to integers, looks up an "
     "embedding, stops the gradient or leaves TensorFlow. Pass the part after that step, or a "
@@ -203,20 +201,6 @@ class Predictor:
 def compiled(function: Callable[..., Any], *specs: Any) -> Any:
     """`function` as a graph, traced once for arguments of any batch size."""
     return tf.function(function, autograph=False).get_concrete_function(*specs)
-
-
-def progress(total: int, description: str, unit: str, verbose: bool) -> tqdm:
-    """A bar on standard error that appears only once the work has proved long."""
-    return tqdm(
-        total=total,
-        desc=description,
-        unit=unit,
-        unit_scale=total > 10_000,
-        disable=not verbose,
-        delay=_SECONDS_BEFORE_PROGRESS,
-        mininterval=1,
-        leave=False,
-    )
 
 
 @contextlib.contextmanager

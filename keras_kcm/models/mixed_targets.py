@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kcm._keras_internals import get_logits, get_mask, with_logits, with_mask
+from keras_kcm._core.keras_internals import get_logits, get_mask, with_logits, with_mask
 from keras_kcm.layers.mixup import CLASS_INDEX_ERROR, Pairing, as_float, interpolate, to_rank
 
 _STOCK_HINGES = (keras.losses.hinge, keras.losses.squared_hinge)

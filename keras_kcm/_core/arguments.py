@@ -30,3 +30,18 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"`{name}` must be one of {list(options)}, got {value!r}.")
     return value
+
+
+def counts(**values: Any) -> None:
+    """Raises unless every keyword's value is a whole number of at least 1."""
+    for name, value in values.items():
+        count(name, value)
+
+
+def failure_probability(value: Any) -> None:
+    """Raises unless `value` lies strictly between 0 and 1."""
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
+        raise ValueError(
+            f"`failure_probability` must lie strictly between 0 and 1, got {value!r}. "
+            "For 99.9% confidence, pass 0.001."
+        )

@@ -1,11 +1,8 @@
-"""Checks of the labels, counts and probabilities that attacks, certificates and bounds take."""
+"""Reads class labels, in any of the forms that users keep them."""
 
-import numbers
 from typing import Any
 
 import numpy as np
-
-from keras_kcm import _arguments
 
 
 def class_indices(y: Any, num_examples: int, num_classes: int) -> np.ndarray:
@@ -43,18 +40,3 @@ def class_indices(y: Any, num_examples: int, num_classes: int) -> np.ndarray:
             f"Pass indices from 0 to {num_classes - 1}, or one-hot rows."
         )
     return values.astype(np.int64)
-
-
-def check_counts(**counts: Any) -> None:
-    """Raises unless every keyword's value is a whole number of at least 1."""
-    for name, value in counts.items():
-        _arguments.count(name, value)
-
-
-def check_failure_probability(value: Any) -> None:
-    """Raises unless `value` lies strictly between 0 and 1."""
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
-        raise ValueError(
-            f"`failure_probability` must lie strictly between 0 and 1, got {value!r}. "
-            "For 99.9% confidence, pass 0.001."
-        )

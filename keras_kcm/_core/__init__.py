@@ -1,0 +1,1 @@
+"""Plumbing that every other part shares: one of each."""
