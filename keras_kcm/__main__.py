@@ -1,4 +1,4 @@
-"""`python -m keras_kcm`, the same as `keras-kcm`."""
+"""`python -m keras_kcm` is `keras-kcm`, with the notices that TensorFlow prints as it starts."""
 
 from keras_kcm.cli import main
 

@@ -24,7 +24,9 @@ def test_example(script, tmp_path, monkeypatch, capsys):
     runpy.run_path(str(script), run_name="__main__")
     output = capsys.readouterr().out
     assert output.strip() and not re.search(r"\bnan\b", output)
-    assert all(float(score) > 85 for score in re.findall(r"Test accuracy: ([\d.]+)%", output))
+    scores = re.findall(r"(?:Test accuracy[^:]*:|[Tt]est R\^2:?|clean) ([\d.]+)(%?)", output)
+    assert scores, "An example prints how well its model does."
+    assert all(float(score) > (85 if percent else 0.85) for score, percent in scores), scores
 
 
 def test_docstrings():
@@ -37,7 +39,13 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
+def with_tier(page):
+    """A page that runs a whole comparison is slow."""
+    is_slow = any("kcm.compare(" in code for code in blocks(page, "python"))
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize("page", [with_tier(page) for page in PAGES if blocks(page, "python")])
 def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     """Pages may take `base`, `model`, `x` and `y` for granted."""
     monkeypatch.chdir(tmp_path)
@@ -55,7 +63,7 @@ def test_the_manuals_commands_parse():
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("keras-kcm")]
     assert len(commands) > 10
     for _, *arguments in commands:
-        assert cli._parser().parse_args(arguments).command.__name__ == arguments[0]
+        assert cli.parser().parse_args(arguments).command.__name__.endswith(f".{arguments[0]}")
 
 
 def test_the_reference_is_current():

@@ -6,9 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from keras_kcm import cli
-from keras_kcm.experiments import reproductions
-from keras_kcm.experiments.run_folder import RunFolder
+from keras_kcm import _papers, cli
+from keras_kcm._runs.run_folder import RunFolder
 from tests.helpers import ROOT
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -29,7 +28,7 @@ def studies(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("name", ["compare", *reproductions.NAMES])
+@pytest.mark.parametrize("name", ["compare", *_papers.NAMES])
 def test_numbers_are_redrawn(name, studies):
     assert cli.main(["report", str(studies / name)]) == 0
     assert "data:image/png" in (studies / name / "report.html").read_text("utf-8")
@@ -40,7 +39,7 @@ def test_a_reproduction_resumes_from_its_steps(studies):
     stored = json.loads((out / "numbers.json").read_text())
     steps = {path: path.stat().st_mtime_ns for path in out.glob("steps/**/*.json")}
     (out / "numbers.json").unlink()
-    assert cli.main(["reproduce", "rates", "--scale", "smoke", "--out", str(out)]) == 0
+    assert cli.main(["reproduce", "rates", "--out", str(out)]) == 0
     assert json.loads((out / "numbers.json").read_text())["curves"] == stored["curves"]
     assert {path: path.stat().st_mtime_ns for path in out.glob("steps/**/*.json")} == steps
 

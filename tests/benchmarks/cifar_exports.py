@@ -12,8 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm import cli
-from keras_kcm.experiments import exporting, sources
-from keras_kcm.experiments.run_folder import RunFolder
+from keras_kcm._data import sources
+from keras_kcm._runs import exporting
+from keras_kcm._runs.run_folder import RunFolder
 from tests.benchmarks import serving
 
 # Another project: its own process and folder, with nothing of the run but the export.

@@ -15,9 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 import keras_kcm as kcm
-from keras_kcm.experiments import sources, strategy, training
-from keras_kcm.experiments.run_folder import RunFolder
-from keras_kcm.experiments.settings import Settings
+from keras_kcm._data import sources
+from keras_kcm._runs import devices, trainer
+from keras_kcm._runs.run import Run
+from keras_kcm._runs.run_folder import RunFolder
 
 SETTINGS = {
     "exact": {"num_samples": 5},
@@ -49,8 +50,8 @@ def train_all(data, out, names):
     for name in names:
         scores = []
         for seed in range(3):
-            settings = Settings(
-                "cifar10",
+            options = dict(
+                data="cifar10",
                 epochs=5,
                 seed=seed,
                 train_size=2000,
@@ -59,8 +60,8 @@ def train_all(data, out, names):
                 **SETTINGS[name],
             )
             folder = RunFolder(out / f"{name}-{seed}")
-            result = training.train(
-                settings, data, folder, strategy.choose("single"), log_epochs=False
+            result = trainer.train(
+                Run(options, data, devices.choose("single")), folder, log_epochs=False
             )
             scores.append(100 * result["test_accuracy"])
             keras.backend.clear_session()

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 from keras_kcm import KCM
-from keras_kcm.experiments import recipe, sweep
-from keras_kcm.experiments.heads import Head
-from keras_kcm.experiments.reproductions import table1
+from keras_kcm._papers import table1
+from keras_kcm._runs import recipe
+from keras_kcm._runs.settings import resolve
+from keras_kcm._runs.task import Task
 from tests.benchmarks import torch_baseline
 
 BATCH, STEPS = 16, 3
@@ -27,14 +28,14 @@ KINDS = {
 
 
 def keras_model(dtype):
-    settings = sweep.Candidate().applied_to(table1.settings_of(table1.PRESETS["full"], "cifar10"))
-    settings = settings.with_defaults((32, 32, 3), 50_000)
+    options = table1.options_of(table1.PRESETS["full"], "cifar10") | {"rule": "erm"}
+    settings = resolve(options, (32, 32, 3), 50_000)
     statistics = {"mean": settings.mean, "std": settings.std}
     model = recipe.build_model(settings, (32, 32, 3), 10, statistics)
     if dtype == "float64":
         model = KCM(in_float64(model.base))
     keras.config.set_floatx(dtype)  # For the loss.
-    recipe.compile_for_training(model, settings, Head(10), steps_per_epoch=391)
+    recipe.compile_for_training(model, settings, Task(10), steps_per_epoch=391)
     keras.config.set_floatx("float32")
     return model
 

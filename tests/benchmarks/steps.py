@@ -50,7 +50,7 @@ def keras_step(network, x, y, policy="float32", **options):
     import keras
 
     import keras_kcm as kcm
-    from keras_kcm.experiments.torch_sgd import TorchSGD
+    from keras_kcm._runs.torch_sgd import TorchSGD
 
     keras.mixed_precision.set_global_policy(policy)
     model = getattr(kcm.applications, network)()
@@ -61,7 +61,7 @@ def keras_step(network, x, y, policy="float32", **options):
 
 
 def pipeline_step(x, y):
-    from keras_kcm.experiments import dataset, pipeline
+    from keras_kcm._data import dataset, pipeline
 
     split = dataset.Split(np.tile(x.astype("uint8"), (250, 1, 1, 1)), np.tile(y, 250))
     batches = iter(pipeline.batches(split, 128, seed=(0, 0), pad=4, flip=True))

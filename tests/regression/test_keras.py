@@ -37,6 +37,7 @@ def test_the_model_predicts_saves_and_exports(name, tmp_path):
         np.testing.assert_allclose(served.serve(X_NEW[:size]), expected[:size], rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_fresh_process_serves_without_the_package_and_reloads_with_it(tmp_path):
     regressor = SmoothedKernelRegressor(Matern(), 0.1).fit(X, Y)
     model = regressor.to_keras()

@@ -1,0 +1,129 @@
+"""Image files as one array of RGB bytes. Pillow does the decoding."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from keras_kcm._core.errors import UsageError
+from keras_kcm._core.progress import counted
+
+DEFAULT_SIZE = 32
+_HEIF = {".heic", ".heif"}
+# Pillow knows these, but only writes them, or needs another program to draw them.
+_NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PALM", "PDF", "WMF"}
+_WHOLE_WHITES = (1, 255, 1023, 4095, 65535)
+
+
+@functools.cache
+def _formats() -> dict[str, str]:
+    """By extension."""
+    if importlib.util.find_spec("pillow_heif"):
+        importlib.import_module("pillow_heif").register_heif_opener()
+    known = Image.registered_extensions()
+    return {suffix: name for suffix, name in known.items() if name not in _NOT_PICTURES}
+
+
+def _open(path: Path) -> Image.Image:
+    return Image.open(path, formats=[name for name in Image.ID if name not in _NOT_PICTURES])
+
+
+def is_image(path: Path) -> bool:
+    """Whether the file has an image's extension, or has none and Pillow knows its content."""
+    formats = _formats()
+    if path.suffix:
+        return path.suffix.lower() in formats or path.suffix.lower() in _HEIF
+    if not path.is_file():
+        return False
+    try:
+        with _open(path):
+            return True
+    except Image.DecompressionBombError:
+        return True
+    except (OSError, SyntaxError, ValueError):
+        return False
+
+
+def fit_square(image: Image.Image, size: int) -> np.ndarray:
+    """The image's centre at `size` x `size`."""
+    return np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC))
+
+
+def read_images(paths: Sequence[Path], size: int) -> tuple[np.ndarray, list[str]]:
+    """Shape `(n, size, size, 3)`, and a note on each range that deep images were scaled from."""
+    images = np.empty((len(paths), size, size, 3), np.uint8)
+    peaks: dict[str, dict[int, float]] = {"I": {}, "F": {}}  # Of whole numbers and floats, by row.
+    for row, path in enumerate(counted(paths, "Reading images", " images")):
+        with _opened(path) as image:
+            if image.mode[0] in peaks:  # `convert` would clip these, not scale them.
+                peaks[image.mode[0]][row] = _peak(path, np.asarray(image))
+            else:
+                images[row] = _rgb(image, size)
+    notes = []
+    for mode in filter(peaks.get, peaks):
+        white = _white({paths[row]: peak for row, peak in peaks[mode].items()}, mode == "F")
+        factor = 256 / (white + 1) if white >= 255 else 255 / white
+        for row in peaks[mode]:
+            with _opened(paths[row]) as image:
+                grey = (np.asarray(image, np.float64) * factor).astype(np.uint8)
+            images[row] = _rgb(Image.fromarray(grey), size)
+        notes.append(
+            f"{len(peaks[mode]):,} images have more than 8 bits; in them, {white:g} is white."
+        )
+    if not images.any():
+        raise UsageError(
+            f"Every image is black, such as {paths[0]}. Pillow keeps the high byte of 16-bit "
+            "colour: save the images with 8 bits."
+        )
+    return images, notes
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    if path.suffix.lower() in _HEIF - _formats().keys():
+        raise UsageError(f"Pillow needs a plug-in for {path}. Run `pip install pillow-heif`.")
+    try:
+        with _open(path) as file:
+            yield ImageOps.exif_transpose(file)
+    except UsageError:
+        raise
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise UsageError(
+            f"The image {path} cannot be read ({error}). Replace or remove it."
+        ) from None
+
+
+def _rgb(image: Image.Image, size: int) -> np.ndarray:
+    image = image.convert("RGBA")  # What is transparent shows white, as in a viewer.
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return fit_square(image.convert("RGB"), size)
+
+
+def _peak(path: Path, values: np.ndarray) -> float:
+    low, high = float(values.min()), float(values.max())
+    if not 0 <= low <= high <= _WHOLE_WHITES[-1]:
+        raise UsageError(
+            f"The image {path} has values from {low:g} to {high:g}. Choose the range to show, and "
+            "save the set with that range mapped to [0, 1] or [0, 255]."
+        )
+    return high
+
+
+def _white(peaks: dict[Path, float], floats: bool) -> float:
+    """One value for the whole set, so that a dark image stays dark."""
+    brightest = max(peaks, key=lambda path: peaks[path])
+    peak = peaks[brightest]
+    if floats and 1 < peak < 64:  # On the way to 255, bytes would leave it few levels.
+        return peak
+    white = next(white for white in _WHOLE_WHITES if peak <= white)
+    for path in peaks if floats and white > 1 else ():
+        if 0 < peaks[path] <= 1:
+            raise UsageError(
+                f"The values reach {peak:g} in {brightest} but only {peaks[path]:g} in {path}. "
+                "Save every image on one scale."
+            )
+    return white

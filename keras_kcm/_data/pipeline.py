@@ -1,0 +1,67 @@
+"""Batches for one pass over a split, with pad, crop and flip.
+
+Order and augmentation are functions of the seed and the epoch alone. A resumed run therefore sees
+the same batches, and so does a run on any number of replicas, each of which reads only its part.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from keras_kcm._data.dataset import Split
+
+
+def num_steps(split: Split, batch_size: int) -> int:
+    return math.ceil(len(split) / batch_size)
+
+
+def batches(
+    split: Split,
+    batch_size: int,
+    *,
+    seed: tuple[int, int] | None = None,
+    pad: int = 0,
+    flip: bool = False,
+    encode: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
+    context: tf.distribute.InputContext | None = None,
+) -> tf.data.Dataset:
+    """`(inputs, labels)` for each of this worker's replicas in turn, step after step.
+
+    Args:
+        seed: `(run seed, epoch)`, or None to keep the split's order.
+        encode: Turns class indices into the labels that the loss takes.
+    """
+    context = context or tf.distribute.InputContext()
+    rng = np.random.default_rng(seed)
+    order = np.arange(len(split)) if seed is None else rng.permutation(len(split))
+    corners = rng.integers(0, 2 * pad + 1, (len(split), 2), np.int32)
+    flips = (rng.random(len(split)) < 0.5) & flip
+    replicas = context.num_replicas_in_sync
+    local = replicas // context.num_input_pipelines
+
+    def fetch(index: np.ndarray) -> tuple[np.ndarray, ...]:
+        step, replica = divmod(int(index), local)
+        batch = order[step * batch_size : (step + 1) * batch_size]
+        rows = np.array_split(batch, replicas)[context.input_pipeline_id * local + replica]
+        return split.inputs(rows), split.y[rows].astype(np.int64), corners[rows], flips[rows]
+
+    def prepare(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        dtypes = [tf.float32, tf.int64, tf.int32, tf.bool]
+        x, y, corner, flipped = tf.numpy_function(fetch, [index], dtypes, stateful=False)
+        x, y = tf.ensure_shape(x, (None, *split.x.shape[1:])), tf.ensure_shape(y, [None])
+        if pad or flip:
+            corner, flipped = tf.ensure_shape(corner, [None, 2]), tf.ensure_shape(flipped, [None])
+            x = _crop_and_flip(x, pad, corner, flipped)
+        return x, encode(y)
+
+    return tf.data.Dataset.range(num_steps(split, batch_size) * local).map(prepare).prefetch(4)
+
+
+def _crop_and_flip(x: tf.Tensor, pad: int, corner: tf.Tensor, flipped: tf.Tensor) -> tf.Tensor:
+    _, height, width, _ = x.shape
+    padded = tf.pad(x, [[0, 0], [pad, pad], [pad, pad], [0, 0]])
+    across = tf.where(flipped[:, None], tf.range(width)[::-1], tf.range(width))
+    rows = tf.gather(padded, corner[:, :1] + tf.range(height), axis=1, batch_dims=1)
+    return tf.gather(rows, corner[:, 1:] + across, axis=2, batch_dims=1)

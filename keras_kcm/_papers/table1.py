@@ -1,0 +1,128 @@
+"""Kim et al.'s Table 1: four learning rules on CIFAR-10 and CIFAR-100."""
+
+import dataclasses
+
+import numpy as np
+
+from keras_kcm._compare.candidates import Candidate
+from keras_kcm._compare.sweep import Sweep
+from keras_kcm._core.files import Json
+from keras_kcm._papers import cifar
+from keras_kcm._papers.study import Study
+from keras_kcm._reports import sweeps
+from keras_kcm._reports.numbers import Numbers
+from keras_kcm._reports.page import Page
+from keras_kcm._reports.rows import best
+from keras_kcm._runs.options import Options
+from keras_kcm._runs.run_folder import History
+from keras_kcm._runs.settings import LAST_EPOCHS
+
+PAPER = {
+    "CIFAR-10": {"erm": 95.01, "kcm": 95.06, "mixup": 96.11, "mixup+kcm": 96.39},
+    "CIFAR-100": {"erm": 74.44, "kcm": 75.34, "mixup": 78.47, "mixup+kcm": 79.12},
+}
+# The authors' constants for CIFAR-10. They released no CIFAR-100 script, so it gets them too.
+_MEAN, _STD = [0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    """The defaults are the authors' recipe."""
+
+    seeds: int = 3
+    epochs: int = 200
+    model: str = "resnet34"
+    optimizer: str = "sgd"
+    batch_size: int = 128
+    pad: int = 4
+    noise: tuple[float, ...] = (0.01,)  # Of several, validation images choose one.
+    num_samples: int = 5  # For Mixup+KCM on CIFAR-10. The paper's other rows have N = 1.
+    inference: str = "random"
+    train_size: int | None = None  # With the validation images.
+    validation: float = 0.0
+    test_size: int | None = None
+    evaluate_every: int = 1
+
+
+_SMALL = Preset(model="small", optimizer="adamw", pad=2, num_samples=1, inference="fixed")
+PRESETS = {
+    "full": Preset(),
+    "reduced": dataclasses.replace(
+        _SMALL,
+        epochs=30,
+        batch_size=64,
+        noise=(0.01, 0.05, 0.25),
+        train_size=4000,
+        validation=0.5,
+        test_size=2000,
+        evaluate_every=10,
+    ),
+    "smoke": dataclasses.replace(
+        _SMALL, seeds=1, epochs=2, noise=(0.01, 0.05), train_size=200, validation=0.5, test_size=20
+    ),
+}
+
+
+def options_of(preset: Preset, source: str) -> Options:
+    own = ("seeds", "noise", "num_samples")
+    shared = {key: value for key, value in dataclasses.asdict(preset).items() if key not in own}
+    paper = {"mean": _MEAN, "std": _STD, "flip": True, "mix_per_example": False}
+    return {"data": source, "noise_units": "normalised", **paper, **shared}
+
+
+def score(history: History) -> float:
+    """The paper's measure of a run: its median test accuracy over the last epochs."""
+    return float(np.median([epoch["test_accuracy"] for epoch in history[-LAST_EPOCHS:]]))
+
+
+def run(study: Study) -> Json:
+    preset, tables = study.preset, {}
+    for name, source, data in cifar.load(study, ["cifar10", "cifar100"]):
+        folder = name.replace("-", "").lower()
+        runs = Sweep.resuming(options_of(preset, source), data, study.out / folder, study.devices)
+        trials = [runs.train(Candidate(h, 1), study.seeds[:1]) for h in preset.noise]
+        h, count = best(trials)["noise"], preset.num_samples if name == "CIFAR-10" else 1
+        candidates = [(None, None, None), (h, 1, None), (None, None, 1.0), (h, count, 1.0)]
+        rows = [runs.train(Candidate(*values), study.seeds) for values in candidates]
+        for row in rows:
+            row["test"] = [score(history) for history in row["histories"]]
+        tables[name] = {
+            "source": source,
+            "folder": folder,
+            "train_examples": runs.record(rows[0])["data"]["train_examples"],
+            "test_examples": min(len(data.test), preset.test_size or len(data.test)),
+            "trials": [[trial["noise"], trial["validation"][0]] for trial in trials],
+            "rows": rows,
+        }
+    return {"tables": tables}
+
+
+def page(numbers: Numbers) -> Page:
+    settings = numbers["settings"]
+    result = Page("Table 1: test accuracy on CIFAR")
+    result.text(
+        f"Model: {settings['model']}, for {settings['epochs']} epochs and {len(numbers['seeds'])} "
+        f"seed(s). A run's score is its median test accuracy over the last {LAST_EPOCHS} epochs, "
+        f"and h is in normalised units. {sweeps.INTERVALS}"
+    )
+    result.text(
+        "The paper's column is Kim et al.'s own, for ResNet-34 on 50,000 images for 200 epochs."
+        + ("" if settings["scale"] == "full" else " It is not reproduced at full scale here.")
+    )
+    for name, table in numbers["tables"].items():
+        rows = table["rows"]
+        result.heading(name)
+        sizes = f"{table['train_examples']:,} training and {table['test_examples']:,} test images."
+        if len(table["trials"]) > 1:
+            scores = ", ".join(f"{value:.1%} at {h:g}" for h, value in table["trials"])
+            sizes += f" h is chosen by KCM's validation accuracy on the first seed: {scores}."
+        result.text(sizes)
+        result.table(
+            [*sweeps.HEADER, "Paper (%)"],
+            [[*sweeps.cells(row, rows[0]), f"{PAPER[name][row['rule']]:.2f}"] for row in rows],
+        )
+        sweeps.add_findings(result, rows)
+        keys = ["loss", "accuracy", "test_accuracy"]
+        sweeps.add_figures(result, rows, keys, prefix=f"{table['folder']}-")
+    result.appendix(numbers)
+    return result

@@ -1,0 +1,86 @@
+"""The figures that several reports share."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from keras_kcm._core.files import Json
+from keras_kcm._reports.intervals import Interval
+from keras_kcm._reports.rows import Row
+
+COLOURS = {"erm": "#555555", "kcm": "#0072b2", "mixup": "#e69f00", "mixup+kcm": "#009e73"}
+_CURVES = {
+    "loss": (1, "Training loss (Mixup: on mixed data)"),
+    "accuracy": (100, "Training accuracy (%)"),
+    "validation_accuracy": (100, "Validation accuracy (%)"),
+    "test_accuracy": (100, "Test accuracy (%)"),
+}
+
+
+def panels(
+    rows: int, columns: int, size: tuple[float, float], **options: Any
+) -> tuple[Figure, np.ndarray]:
+    """A figure in the reports' style, and its axes as a two-dimensional array."""
+    figure = Figure(size, layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False, **options)
+    for axes in grid.flat:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.2)
+    return figure, grid
+
+
+def learning_curves(rows: Sequence[Row], keys: Sequence[str]) -> Figure:
+    """The mean and the range over seeds. Runs may differ in length, and may skip epochs."""
+    figure, (line,) = panels(1, len(keys), (10, 3.8))
+    for axes, key in zip(line, keys, strict=True):
+        factor, label = _CURVES[key]
+        for row in rows:
+            by_epoch = defaultdict(list)
+            for entry in (entry for history in row["histories"] for entry in history):
+                if key in entry:
+                    by_epoch[entry["epoch"]].append(factor * entry[key])
+            epochs, colour = sorted(by_epoch), COLOURS[row["rule"]]
+            mean, low, high = ([f(by_epoch[e]) for e in epochs] for f in (np.mean, min, max))
+            style = ".-" if len(epochs) < 30 else "-"
+            axes.plot(epochs, mean, style, color=colour, label=row["label"])
+            axes.fill_between(epochs, low, high, color=colour, alpha=0.12, linewidth=0)
+        axes.set(xlabel="Epoch", ylabel=label)
+        axes.xaxis.get_major_locator().set_params(integer=True)
+    figure.legend(handles=line[0].lines, loc="outside upper center", ncols=4, frameon=False)
+    return figure
+
+
+def gains(rows: Sequence[Row], baseline: Row) -> Figure:
+    """Each row's test accuracy less the baseline's: a dot per seed, and the 95% interval."""
+    rows = [row for row in rows if row is not baseline]
+    figure, ((axes,),) = panels(1, 1, (8, min(1.2 + 0.35 * len(rows), 60)))
+    for position, row in enumerate(rows):
+        colour, gain = COLOURS[row["rule"]], Interval.paired(row["test"], baseline["test"])
+        points = 100 * np.subtract(row["test"], baseline["test"])
+        axes.plot(points, [position + 0.22] * len(points), ".", color=colour, alpha=0.45)
+        margin = 100 * (gain.margin or 0)
+        axes.errorbar(100 * gain.mean, position, xerr=margin, fmt="D", color=colour, capsize=3)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [row["label"] for row in rows])
+    axes.set(xlabel="Gain in test accuracy over ERM (points)", ylim=(len(rows) - 0.4, -0.6))
+    return figure
+
+
+def certified_accuracy(report: Json) -> Figure:
+    figure, ((axes,),) = panels(1, 1, (6, 4))
+    correct = np.equal(report["labels"], report["true_labels"])
+    radii = np.sort(np.array(report["radii"])[correct])
+    share = 100 * np.arange(len(radii), -1, -1) / len(correct)
+    axes.step(np.append(0, radii), share, where="post", color=COLOURS["kcm"])
+    axes.set(
+        xlabel=f"L2 radius ({report['units']})",
+        ylabel="Certified accuracy (%)",
+        xlim=(0, None),
+        ylim=(0, 100),
+        title=f"Majority vote, noise {report['scale']:.3g}\n"
+        f"{len(correct)} examples, {report['num_samples']:,} draws each",
+    )
+    return figure

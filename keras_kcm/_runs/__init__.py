@@ -1,0 +1,1 @@
+"""One training run: its settings, recipe, trainer, folder and devices, and uses of its model."""

@@ -1,0 +1,147 @@
+"""From settings to a compiled model."""
+
+import keras
+import numpy as np
+
+from keras_kcm import applications, noise
+from keras_kcm._core.errors import refusals
+from keras_kcm._data.dataset import Split
+from keras_kcm._runs.options import Options
+from keras_kcm._runs.own_model import OwnModel
+from keras_kcm._runs.settings import DEFAULTS, OPTIONS, SMOOTHING, Settings
+from keras_kcm._runs.task import Task
+from keras_kcm._runs.torch_sgd import TorchSGD
+from keras_kcm.layers import KernelConvoluted, Mixup
+from keras_kcm.models import KCM
+
+# Those that the layer takes as they are. The others make its noise.
+_LAYER_OPTIONS = [
+    name for name in OPTIONS if OPTIONS[name].group == SMOOTHING and not name.startswith("noise")
+]
+
+
+def channel_statistics(split: Split) -> dict[str, list[float]]:
+    """The mean and standard deviation of each channel or feature."""
+    total = squares = np.zeros(split.x.shape[-1])
+    shift = split.inputs(0).reshape(-1, len(total))[0].astype(np.float64)
+    for start in range(0, len(split), 1000):
+        values = split.inputs(slice(start, start + 1000)).reshape(-1, len(total)) - shift
+        total, squares = total + values.sum(0), squares + np.square(values).sum(0)
+    count = split.x.size // len(total)
+    std = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
+    return {"mean": (shift + total / count).tolist(), "std": np.where(std > 0, std, 1).tolist()}
+
+
+def build_model(
+    settings: Settings,
+    example_shape: tuple[int, ...],
+    outputs: int,
+    statistics: dict[str, list[float]],
+    *,
+    own: OwnModel | None = None,
+    for_training: bool = True,
+) -> KCM:
+    """The model takes unnormalised inputs. The one that is saved is plain float32."""
+    keras.utils.set_random_seed(settings.seed)  # Every rule starts from the same weights.
+    if own:
+        base = own.build()
+    else:
+        base = _application(settings, example_shape, outputs, statistics, for_training)
+    mixup = None
+    if settings.mixes:
+        options: Options = {"mix": settings.mix, "per_example": settings.mix_per_example}
+        mixup = Mixup(settings.alpha, **options, seed=settings.seed + 1)
+    with refusals():
+        if not settings.smooths:
+            return KCM(base, mixup=mixup, seed=settings.seed)
+        smoothing = _noise_class(settings)(_noise_scale(settings, statistics["std"]))
+        return KCM(base, smoothing, mixup=mixup, seed=settings.seed, **_layer_options(settings))
+
+
+def python_line(settings: Settings, std: list[float]) -> str:
+    """The line that wraps `base` as `build_model` does, without the seeds."""
+    arguments = ["base"]
+    if settings.smooths:
+        scale = _noise_scale(settings, std)
+        text = ", ".join(f"{value:.6g}" for value in np.ravel(scale))
+        text = f"[{text}]" if np.ndim(scale) else text
+        if np.ndim(scale) or settings.noise_family != "gaussian":
+            text = f"kcm.noise.{_noise_class(settings).__name__}({text})"
+        plain = DEFAULTS | {"num_samples": 1}
+        changed = {k: v for k, v in _layer_options(settings).items() if v != plain[k]}
+        arguments += [f"noise={text}", *(f"{k}={v!r}" for k, v in changed.items())]
+    if settings.mixes:
+        text = repr(settings.alpha)
+        if settings.mix != DEFAULTS["mix"]:
+            text = f"kcm.layers.Mixup({text}, mix={settings.mix!r})"
+        arguments.append(f"mixup={text}")
+    call = f"kcm.KCM({', '.join(arguments)})".replace("'", '"')
+    return f"model = {call if arguments[1:] else 'base'}"
+
+
+def inference_passes(settings: Settings) -> int:
+    if not settings.smooths:
+        return 1
+    count = settings.num_samples
+    return settings.inference_samples or count + (count % 2 if settings.inference == "fixed" else 0)
+
+
+def check_smoothing(settings: Settings) -> None:
+    """Raises if the layer would refuse these options, without building a network."""
+    if settings.smooths:
+        with refusals():
+            KernelConvoluted(keras.layers.Identity(), 1.0, **_layer_options(settings))
+
+
+def _application(
+    settings: Settings,
+    example_shape: tuple[int, ...],
+    outputs: int,
+    statistics: dict[str, list[float]],
+    for_training: bool,
+) -> keras.Model:
+    options: Options = dict(statistics)
+    if settings.model != "mlp":
+        options["synchronized"] = settings.sync_batch_norm and for_training
+    policy = keras.mixed_precision.global_policy()
+    keras.mixed_precision.set_global_policy(settings.precision if for_training else "float32")
+    try:
+        with refusals():
+            return getattr(applications, settings.model)(example_shape, outputs, **options)
+    finally:
+        keras.mixed_precision.set_global_policy(policy)
+
+
+def _noise_class(settings: Settings) -> type:
+    return getattr(noise, settings.noise_family.capitalize())
+
+
+def _noise_scale(settings: Settings, std: list[float]) -> float | np.ndarray:
+    return settings.noise * (np.array(std) if settings.noise_units == "normalised" else 1)
+
+
+def _layer_options(settings: Settings) -> Options:
+    return {name: getattr(settings, name) for name in _LAYER_OPTIONS}
+
+
+def compile_for_training(model: KCM, settings: Settings, task: Task, steps_per_epoch: int) -> None:
+    model.compile(optimizer(settings, steps_per_epoch), task.loss(), metrics=[task.metric()])
+    model.optimizer.build(model.trainable_variables)
+
+
+def optimizer(settings: Settings, steps_per_epoch: int) -> keras.Optimizer:
+    rate, steps = settings.learning_rate, settings.epochs * steps_per_epoch
+    if settings.optimizer == "adam":
+        return keras.optimizers.Adam(rate, epsilon=1e-8, weight_decay=settings.weight_decay or None)
+    if settings.optimizer == "sgd":
+        schedule = keras.optimizers.schedules.PiecewiseConstantDecay(
+            [steps // 2 - 1, steps * 3 // 4 - 1], [rate, rate / 10, rate / 100]
+        )
+        return TorchSGD(schedule, settings.weight_decay)
+    warmup = steps * 15 // 100
+    schedule = keras.optimizers.schedules.CosineDecay(
+        rate / 25, max(steps - warmup, 1), warmup_target=rate, warmup_steps=max(warmup, 1)
+    )
+    adamw = keras.optimizers.AdamW(schedule, weight_decay=settings.weight_decay)
+    adamw.exclude_from_weight_decay(var_names=["beta", "bias", "gamma"])
+    return adamw

@@ -1,0 +1,247 @@
+"""The settings of a training run. They determine its result, and a resume keeps them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from keras_kcm._core.errors import UsageError
+from keras_kcm._data import sources
+from keras_kcm._data.arrays import CHANNELS
+from keras_kcm._data.dataset import Dataset
+from keras_kcm._reports.rows import RULES
+from keras_kcm._runs.options import Option, Options, option
+from keras_kcm.noise.sampling import SCHEMES
+
+MODELS = ("small", "resnet10", "resnet18", "resnet34", "cat_dog", "mlp")
+UNITS = ("pixels", "normalised")
+LAST_EPOCHS = 10
+MAX_SEED = 2**30
+DATA, TRAINING = "data", "training"
+SMOOTHING, MIXING = "smoothing, for the rules with KCM", "mixing, for the rules with Mixup"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Every option of a run, with its value. `resolve` makes them from those that were given."""
+
+    data: str = option(
+        str,
+        DATA,
+        "digits, moons, a TFDS name, an .npz file or a folder of images by class",
+        default="digits",
+    )
+    train_split: str | None = option(
+        str, DATA, "the subfolder or TFDS split to train on; . is the folder itself", default=None
+    )
+    test_split: str | None = option(str, DATA, "the one to test on", default=None)
+    channels: str | None = option(
+        CHANNELS, DATA, "their axis in an .npz, if its shape leaves that open", default=None
+    )
+    image_size: int | None = option(
+        int,
+        DATA,
+        "resize a folder's or a TFDS set's images to N x N (folders: 32)",
+        default=None,
+        minimum=1,
+    )
+    train_size: int | None = option(
+        int, DATA, "use only N training examples, of every class", default=None, minimum=1
+    )
+    validation: float = option(float, DATA, "hold out this fraction", default=0.0, maximum=0.9)
+    pad: int = option(
+        int, DATA, "pad by N and crop at random (at 32 pixels: 2 for small, else 4)", in_python=True
+    )
+    flip: bool = option(
+        bool, DATA, "mirror at random (on for CIFAR and some TFDS photographs)", in_python=True
+    )
+
+    rule: str = option(tuple(RULES), TRAINING, default="mixup+kcm")
+    model: str = option(
+        str, TRAINING, f"{', '.join(MODELS)} or a .keras file (default: small; tables mlp)"
+    )
+    keep_weights: bool = option(
+        bool, TRAINING, "start from a .keras file's weights, not from fresh ones", default=False
+    )
+    pixel_max: str | None = option(
+        ("1", "255"),
+        TRAINING,
+        "the value that a .keras file's model takes as white; needed if it has a Rescaling layer",
+        default=None,
+        before="1",
+    )
+    epochs: int = option(int, TRAINING, "default: 10 for images, 100 for tables", minimum=1)
+    seed: int = option(int, TRAINING, default=0, maximum=MAX_SEED)
+    batch_size: int = option(
+        int,
+        TRAINING,
+        "over all replicas (default: 128; 32 below 2,000 examples)",
+        minimum=1,
+        in_python=True,
+    )
+    optimizer: str = option(
+        ("adamw", "adam", "sgd"),
+        TRAINING,
+        "adamw follows a cosine; sgd is the paper's",
+        default="adamw",
+        in_python=True,
+    )
+    learning_rate: float = option(
+        float, TRAINING, "the peak rate (default: 0.005; tables 0.02; sgd 0.1)", in_python=True
+    )
+    weight_decay: float = option(
+        float, TRAINING, "default: 0.05; tables 0; sgd 0.0001", in_python=True
+    )
+    precision: str = option(
+        ("float32", "mixed_bfloat16", "mixed_float16"),
+        TRAINING,
+        "of training; the saved model is float32",
+        default="float32",
+    )
+    sync_batch_norm: bool = option(
+        bool, TRAINING, "pool batch statistics over the replicas", default=False
+    )
+
+    noise: float = option(
+        float, SMOOTHING, "the bandwidth h (default: 0.01 normalised; tables 0.1 normalised)"
+    )
+    noise_units: str = option(
+        UNITS,
+        SMOOTHING,
+        "of a given noise: pixels in [0, 1] (default) or normalised",
+        in_python=True,
+    )
+    noise_family: str = option(
+        ("gaussian", "laplace", "uniform", "epanechnikov"),
+        SMOOTHING,
+        default="gaussian",
+        in_python=True,
+    )
+    num_samples: int = option(int, SMOOTHING, "draws per step (default: 1; tables 16)", minimum=1)
+    gradient_samples: int | None = option(
+        int,
+        SMOOTHING,
+        "back-propagate through only N of them",
+        default=None,
+        minimum=1,
+        in_python=True,
+    )
+    inference_samples: int | None = option(
+        int,
+        SMOOTHING,
+        "draws at inference (default: those per step, made even)",
+        default=None,
+        minimum=1,
+        in_python=True,
+    )
+    sampling: str = option(SCHEMES, SMOOTHING, default="iid", in_python=True)
+    share_noise: bool = option(
+        bool, SMOOTHING, "one set of draws for the whole batch", default=False, in_python=True
+    )
+    inference: str = option(
+        ("fixed", "random"),
+        SMOOTHING,
+        "stored offsets or fresh draws",
+        default="fixed",
+        in_python=True,
+    )
+    chunk_size: int | None = option(
+        int,
+        SMOOTHING,
+        "draws per pass where no gradient is needed",
+        default=None,
+        minimum=1,
+        in_python=True,
+    )
+
+    alpha: float = option(float, MIXING, "the Beta distribution's parameter", default=1.0)
+    mix: str = option(
+        ("losses", "labels"), MIXING, "what is blended", default="losses", in_python=True
+    )
+
+    test_size: int | None = option(int, default=None, minimum=1)
+    # In place of the training examples' own statistics.
+    mean: list[float] | None = option(list, default=None)  # noqa: RUF009
+    std: list[float] | None = option(list, default=None)  # noqa: RUF009
+    mix_per_example: bool = option(bool, default=True)
+    hinge: bool = option(bool, default=False)
+    # The last `LAST_EPOCHS` epochs are always evaluated.
+    evaluate_every: int = option(int, default=1, minimum=1)
+    # Stop early, and keep the epoch of least validation loss.
+    patience: int | None = option(int, default=None, minimum=1)
+    # Without it, `train_size` takes the first rows whatever their classes.
+    every_class: bool = option(bool, default=True, before=False)
+
+    @property
+    def smooths(self) -> bool:
+        return "kcm" in self.rule
+
+    @property
+    def mixes(self) -> bool:
+        return "mixup" in self.rule
+
+
+_FIELDS = dataclasses.fields(Settings)
+OPTIONS: dict[str, Option] = {field.name: field.metadata[Option] for field in _FIELDS}
+DEFAULTS: Options = {f.name: f.default for f in _FIELDS if f.default is not dataclasses.MISSING}
+# They say where the examples are. A resume compares the examples themselves.
+READING = ("data", "train_split", "test_split", "channels")
+
+
+def checked(options: Options) -> Options:
+    """Those that are not None, as they are stored. Raises if one is out of range."""
+    return {k: OPTIONS[k].check(k, value) for k, value in options.items() if value is not None}
+
+
+def as_stored(settings: Options) -> Options:
+    """What a stored run was trained with, also for the options that it does not list."""
+    before = {name: option.before for name, option in OPTIONS.items() if option.before is not None}
+    if unknown := settings.keys() - OPTIONS.keys():
+        raise UsageError(f"The stored run has the option {min(unknown)}. Upgrade keras-kcm.")
+    return DEFAULTS | before | settings
+
+
+def load_data(options: Options, known_classes: Sequence[str] = ()) -> Dataset:
+    reading = {name: options.get(name) for name in (*READING[1:], "image_size")}
+    source = options.get("data") or DEFAULTS["data"]
+    return sources.load(source, known_classes=known_classes, **reading)
+
+
+def resolve(
+    options: Options, example_shape: tuple[int, ...], rows: int, mirrors: bool = False
+) -> Settings:
+    """Fills in the defaults, some of which depend on the data."""
+    options = checked(options)
+    given = DEFAULTS | options
+    images = len(example_shape) == 3
+    model = given.get("model", "small" if images else "mlp")
+    own = model not in MODELS
+    if own and (given["precision"] != "float32" or given["sync_batch_norm"]):
+        raise UsageError(
+            "`precision` and `sync_batch_norm` cannot change your own model. Set them in it."
+        )
+    if not own and (given["keep_weights"] or given["pixel_max"] == "255"):
+        name = "keep_weights" if given["keep_weights"] else "pixel_max"
+        raise UsageError(f"`{name}` is for your own model. Give a .keras file as `model`.")
+    if not images and not own and model != "mlp":
+        raise UsageError(
+            f"`model={model}` needs images, but the examples have shape {example_shape}. "
+            "Use `model=mlp`."
+        )
+    if not images and (given.get("pad") or given.get("flip") or given["pixel_max"] == "255"):
+        name = next(filter(given.get, ("pad", "flip", "pixel_max")))
+        raise UsageError(f"`{name}` needs images. Leave it out for a table.")
+    optimizer, augment = given["optimizer"], images and not own
+    sgd = optimizer == "sgd"
+    defaults: Options = {
+        "model": model,
+        "epochs": 10 if images else 100,
+        "batch_size": 128 if rows >= 2000 else 32,
+        "learning_rate": 0.1 if sgd else 0.005 if images or own else 0.02,
+        "weight_decay": 1e-4 if sgd else 0.05 if images and optimizer == "adamw" else 0.0,
+        "pad": min(example_shape[:2]) // (16 if model == "small" else 8) if augment else 0,
+        "flip": augment and mirrors,
+        "pixel_max": "1",
+        "noise": 0.01 if images else 0.1,
+        "noise_units": "pixels" if "noise" in options else "normalised",
+        "num_samples": 2 if given["sampling"] == "antithetic" else 1 if images else 16,
+    }
+    return Settings(**(defaults | options))

@@ -1,0 +1,54 @@
+"""`keras-kcm certify`."""
+
+import argparse
+from pathlib import Path
+
+from keras_kcm._core import arguments, files
+from keras_kcm._core.progress import say
+from keras_kcm._reports import outputs, plots
+from keras_kcm._reports.robustness import format_certificates
+from keras_kcm._runs import certificates
+from keras_kcm._runs.examples import held_out_examples
+from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm.cli import parsing
+
+
+def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
+    summary = "certify L2 robustness, and plot accuracy against radius"
+    example = "runs/kcm --examples 500 --num-samples 10000"
+    parser = parsing.command(subparsers, "certify", summary, example)
+    parser.add_argument("run", metavar="RUN", help="a folder that `train` wrote")
+    group = parsing.Group(parser, "settings")
+    parsing.add_test_examples(group, examples=200)
+    add = group.add
+    add("num_samples", int, "draws per example (default: %(default)s)", default=1000)
+    add("failure_probability", float, "per example (default: %(default)s)", default=0.001)
+    add("noise", float, "a Gaussian scale in pixels (default: the run's noise)")
+    add("out", str, f"for the plot and {certificates.NUMBERS} (default: RUN)", metavar="DIR")
+    return parser
+
+
+def run(args: argparse.Namespace) -> None:
+    arguments.counts(examples=args.examples, num_samples=args.num_samples)
+    arguments.failure_probability(args.failure_probability)
+    seed = arguments.count("seed", args.seed, minimum=0)
+    noise = None if args.noise is None else arguments.positive("noise", args.noise)
+    folder = RunFolder(args.run)
+    test = held_out_examples([folder], args.data, args.examples)
+    out = Path(args.out or folder.path)
+    numbers, plot = out / certificates.NUMBERS, out / certificates.PLOT
+    files.claim_json(numbers)
+    if not numbers.exists() and not outputs.is_own_figure(plot):
+        raise files.foreign(plot)
+    report = certificates.certify(
+        folder,
+        test,
+        noise,
+        num_samples=args.num_samples,
+        failure_probability=args.failure_probability,
+        seed=seed,
+    )
+    print(format_certificates(report))
+    files.write_json(numbers, report)
+    outputs.write(plot, outputs.png(plots.certified_accuracy(report), dpi=130))
+    say(f"The plot is {plot}.")

@@ -1,0 +1,28 @@
+"""`keras-kcm export`."""
+
+import argparse
+from pathlib import Path
+
+from keras_kcm._core.progress import say
+from keras_kcm._runs import exporting
+from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm.cli import parsing
+
+
+def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
+    summary = "export a run's model for serving or fine-tuning"
+    parser = parsing.command(subparsers, "export", summary, "runs/kcm --out serving/1")
+    parser.add_argument("run", metavar="RUN", help="a folder that `train` wrote")
+    add = parsing.Group(parser, "settings").add
+    add("format", exporting.FORMATS, "default: %(default)s", default="saved-model")
+    add("uint8", bool, "take pixels as bytes from 0 to 255, not as floats in [0, 1]")
+    add("backbone", bool, "leave out the classifier head of a reusable export")
+    add("out", str, "default: inside RUN", metavar="PATH")
+    return parser
+
+
+def run(args: argparse.Namespace) -> None:
+    folder = RunFolder(args.run)
+    out = Path(args.out or folder.path / exporting.FORMATS[args.format])
+    exporting.export(folder, args.format, out, uint8=args.uint8, backbone=args.backbone)
+    say(f"Exported to {out}.")

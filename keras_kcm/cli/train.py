@@ -1,0 +1,63 @@
+"""`keras-kcm train`."""
+
+import argparse
+
+from keras_kcm._core import files
+from keras_kcm._core.files import Json
+from keras_kcm._core.progress import say
+from keras_kcm._runs import replacement, settings, trainer
+from keras_kcm._runs.run import Run
+from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.settings import DEFAULTS, MIXING, OPTIONS, SMOOTHING
+from keras_kcm.cli import messages, parsing, training
+
+
+def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
+    summary = "train one model; the same command run again resumes it"
+    example = "--data cifar10 --model small --rule kcm --epochs 10 --out runs/kcm"
+    parser = parsing.command(subparsers, "train", summary, example)
+    training.add_options(parser, DEFAULTS)
+    return parser
+
+
+def run(args: argparse.Namespace) -> None:
+    given = settings.checked(training.given_options(args))
+    folder = RunFolder(training.out(args, "{rule}-seed-{seed}".format(**DEFAULTS | given)))
+    if folder.successor.finished:  # Before the model is read, which may be the one it replaces.
+        with files.locked(folder.path):
+            replacement.complete(folder, verbose=True)
+        say(f"Put the replacement that had finished training in place, in {folder.path}.")
+        if _asks_for(given, folder):
+            _conclude(folder, files.read_json(folder.result_file))
+            return
+    record = folder.record() if folder.begun and not args.overwrite else {}
+    stored = record.get("settings", {})
+    options = settings.checked(stored) | given
+    devices, data, own = training.prepare(args, options, record)
+    this = Run(options, data, devices, own)
+    if devices.is_chief:
+        if stored:
+            folder.check_resumable(this.identity)
+            training.say_kept(stored, given, data)
+        _say_what_is_unused(given, this.settings)
+        if stored and folder.finished:
+            say(f"{folder.path} already holds a finished run; --overwrite would replace it.")
+        if stored and folder.successor.begun:
+            say("A replacement for it is unfinished. Its command, with --overwrite, resumes that.")
+    if result := trainer.train(this, folder, overwrite=args.overwrite):
+        _conclude(folder, result)
+
+
+def _asks_for(given: Json, folder: RunFolder) -> bool:
+    return given.items() <= folder.stored_options().items()
+
+
+def _say_what_is_unused(given: Json, full: settings.Settings) -> None:
+    unused = [SMOOTHING] * (not full.smooths) + [MIXING] * (not full.mixes)
+    for name in given:
+        if OPTIONS[name].group in unused:
+            say(f"{messages.flag(name)} has no effect with --rule {full.rule}.")
+
+
+def _conclude(folder: RunFolder, result: Json) -> None:
+    say(f"Test accuracy {result['test_accuracy']:.2%}. The model is {folder.model_file}.")

@@ -1,0 +1,25 @@
+"""The entry point of `keras-kcm`. It is outside `keras_kcm`, whose import starts TensorFlow."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+
+def main() -> int:
+    with contextlib.nullcontext() if os.environ.get("KERAS_KCM_DEBUG") else _quiet():
+        from keras_kcm import cli
+    return cli.main()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Hides TensorFlow's start-up notices, some of which ignore its log level."""
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    stderr = os.dup(2)
+    with open(os.devnull, "wb") as sink:
+        os.dup2(sink.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)

@@ -1,0 +1,53 @@
+"""Runs `keras-kcm` in the tests' own process."""
+
+import json
+
+from keras_kcm import cli
+from keras_kcm._runs import trainer
+
+MOONS = ["--data", "moons", "--rule", "erm"]
+
+
+def run(*args):
+    return cli.main([str(arg) for arg in args])
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def contents(folder):
+    """Every file under `folder`, by its path from there."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+class Epochs:
+    """Stands in for training and scoring, for the tests of what a folder holds.
+
+    An epoch adds 1 to the last weight, so a model shows how many it has had.
+
+    Attributes:
+        done: The number of epochs so far, over all runs.
+        interrupt_at: Ctrl-C is pressed once `done` has this value.
+    """
+
+    def __init__(self, monkeypatch):
+        self.done, self.interrupt_at = 0, None
+        monkeypatch.setattr(trainer, "_epoch", self._epoch)
+        monkeypatch.setattr(trainer, "_result", self._result)
+
+    def interrupt_after(self, epochs):
+        self.interrupt_at = self.done + epochs
+
+    def _epoch(self, run, model, index, callback):
+        if self.done == self.interrupt_at:
+            self.interrupt_at = None
+            raise KeyboardInterrupt
+        self.done += 1
+        model.trainable_weights[-1].assign(model.trainable_weights[-1] + 1)
+        scores = dict.fromkeys(("loss", "validation_accuracy", "test_accuracy"), 0.5)
+        return {"epoch": index + 1, **scores, "train_seconds": self.done, "seconds": 1}
+
+    def _result(self, run, served, history):
+        return {"test_accuracy": 0.5, "validation_accuracy": 0.5, "epochs": len(history)}

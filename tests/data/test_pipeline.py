@@ -1,0 +1,28 @@
+import numpy as np
+import tensorflow as tf
+
+from keras_kcm._data import dataset, pipeline
+
+X = np.random.default_rng(0).integers(0, 256, (6, 5, 5, 3), "uint8")
+
+
+def test_pad_crop_and_flip():
+    split = dataset.Split(np.repeat(X[:1], 400, 0), np.arange(400))
+    x, y = map(
+        np.concatenate,
+        zip(*pipeline.batches(split, 64, seed=(0, 0), pad=1, flip=True), strict=True),
+    )
+    padded = np.pad(split.inputs(0), [(1, 1), (1, 1), (0, 0)])
+    crops = [padded[i : i + 5, j : j + 5] for i in range(3) for j in range(3)]
+    possible = {crop[:, ::step].tobytes() for crop in crops for step in (1, -1)}
+    assert {image.tobytes() for image in x} == possible
+    assert sorted(y) == list(range(400)) != y.tolist()
+
+
+def test_workers_read_disjoint_parts_of_the_same_batches():
+    def labels(context=None):
+        data = pipeline.batches(dataset.Split(X, np.arange(6)), 5, seed=(0, 3), context=context)
+        return [y.numpy().tolist() for _, y in data]
+
+    first, second = (labels(tf.distribute.InputContext(2, worker, 2)) for worker in (0, 1))
+    assert [a + b for a, b in zip(first, second, strict=True)] == labels()

@@ -1,0 +1,156 @@
+"""Every reproduction at its smallest scale."""
+
+import dataclasses
+import json
+
+import keras
+import numpy as np
+import pytest
+
+import keras_kcm as kcm
+from keras_kcm import cli
+from keras_kcm._data import sources
+from keras_kcm._papers import cat_dog, rates, spaces, table1
+from keras_kcm._papers.refitting import Refitter
+from keras_kcm._runs import recipe, trainer
+from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.settings import resolve
+from keras_kcm.robustness import accuracy, pgd
+from tests.helpers import dense_net
+
+
+def reproduce(name, out, *options):
+    command = ["reproduce", name, "--scale", "smoke", "--out", out, *options]
+    assert cli.main(list(map(str, command))) == 0
+    assert "data:image/png" in (out / "report.html").read_text("utf-8")
+    return json.loads((out / "numbers.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def cifar(tmp_path_factory):
+    path, y = tmp_path_factory.mktemp("data") / "cifar.npz", np.arange(200) % 10
+    x = np.random.default_rng(0).integers(0, 25, (200, 32, 32, 3)) + 25 * y[:, None, None, None]
+    np.savez(path, x_train=x, y_train=y, x_test=x[:40], y_test=y[:40])
+    return path
+
+
+def test_a_refit_equals_a_fresh_fit_in_keras():
+    def build(seed):
+        model = kcm.KCM(dense_net(2, 1, seed=seed))
+        model.compile(keras.optimizers.Adam(0.1), "mse")
+        return model
+
+    x = np.random.default_rng(0).normal(size=(10, 2)).astype("float32")
+    fitter, fresh = Refitter(build), build(1)
+    for seed in (0, 1):
+        list(fitter.fit(seed, x, x[:, 0], batch_size=10, stages=2, steps=3))
+    fresh.fit(x, x[:, 0], batch_size=10, epochs=6, verbose=0)
+    np.testing.assert_allclose(fitter.predict(x), fresh(x)[:, 0], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_two_moons_resumes_to_the_same_numbers(tmp_path, capsys):
+    numbers = reproduce("two-moons", tmp_path)
+    assert [row["rule"] for row in numbers["rows"]] == ["erm", "kcm", "mixup", "mixup+kcm"]
+    assert min(min(row["test"]) for row in numbers["rows"]) > 0.75
+    (tmp_path / "steps/kcm-h0.1-n8/seed-1.json").unlink()
+    assert reproduce("two-moons", tmp_path) == numbers
+
+    page = (tmp_path / "report.html").read_bytes()
+    (tmp_path / "report.html").unlink()
+    assert cli.main(["report", str(tmp_path)]) == 0
+    assert (tmp_path / "report.html").read_bytes() == page
+
+    for command, message in [
+        ("reproduce two-moons --scale reduced", "scale was smoke, now reduced"),
+        ("compare --data moons", "holds the results of two-moons"),
+    ]:
+        assert cli.main([*command.split(), "--out", str(tmp_path)]) == 1
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_cat_dog_keeps_the_best_epoch(cifar, tmp_path):
+    numbers = reproduce("cat-dog", tmp_path, "--data", cifar)
+    data = cat_dog._cats_and_dogs(sources.load(str(cifar)))
+    assert set((data.train.x[:, 0, 0, 0] // 25)[data.train.y == 1]) == {5}
+    held_out = data.train.take(slice(20)).hold_out(0.2)[1]
+    row = numbers["rows"][-1]
+    model = keras.saving.load_model(tmp_path / row["runs"][0] / "model.keras")
+    assert model.mixup.mix == "labels"
+    hinge = np.maximum(0, 1 - (2 * held_out.y - 1) * model(held_out.inputs()).numpy()[:, 0]).mean()
+    losses = [epoch["validation_loss"] for epoch in row["histories"][0]]
+    assert hinge == pytest.approx(min(losses), rel=1e-4)
+    assert len(losses) == min(np.argmin(losses) + 2, 3)
+
+
+@pytest.mark.slow
+def test_table2_trains_table1_and_attacks_it(cifar, tmp_path, monkeypatch):
+    moves, test = [], sources.load(str(cifar)).test.take(slice(None, None, 5))
+
+    def watched(model, x, *args, **options):
+        attacked = pgd(model, x, *args, **options)
+        moves.append(attacked - x)
+        return attacked
+
+    monkeypatch.setattr(kcm.robustness, "pgd", watched)
+    attacked = reproduce("table2", tmp_path, "--data", cifar)["tables"]["CIFAR-10"]
+    table = json.loads((tmp_path / "table1/numbers.json").read_text())["tables"]["CIFAR-10"]
+    assert table["rows"][1]["noise"] == max(table["trials"], key=lambda trial: trial[1])[0]
+    for trained, row in zip(table["rows"], attacked["rows"], strict=True):
+        epochs = [epoch["test_accuracy"] for epoch in trained["histories"][0]]
+        assert trained["test"] == [np.median(epochs)]
+        for scores in row["scores"][0].values():
+            assert ("black_fgsm" in scores) == (row["rule"] != "erm")
+        folder = RunFolder(tmp_path / "table1/cifar10" / trained["runs"][0])
+        assert row["scores"][0]["pixels"]["clean"] == accuracy(
+            folder.load_model(), test.inputs(), test.y
+        )
+    # Each unit's budget reaches the attack, which spends all of it.
+    budgets = {round(float(np.abs(moved).max()), 4) for moved in moves}
+    assert len(moves) == 8 and budgets == {0.031, round(0.031 * 0.2023, 4)}
+    page = (tmp_path / "table1/report.html").read_text("utf-8")
+    assert "96.39" in page and "not reproduced at full scale" in page
+
+
+def test_a_run_is_scored_by_its_last_ten_epochs():
+    settings = resolve(table1.options_of(table1.PRESETS["reduced"], ""), (32, 32, 3), 2000)
+    scored = [epoch for epoch in range(1, 31) if "test" in trainer.evaluated_after(settings, epoch)]
+    assert scored == [10, 20, *range(21, 31)]
+    history = [{"test_accuracy": epoch**2} if epoch in scored else {} for epoch in range(1, 31)]
+    assert table1.score(history) == (25**2 + 26**2) / 2
+
+
+def test_the_full_preset_is_the_authors_recipe():
+    settings = resolve(table1.options_of(table1.PRESETS["full"], ""), (32, 32, 3), 50_000)
+    expected = {"model": "resnet34", "optimizer": "sgd", "learning_rate": 0.1, "pad": 4}
+    expected |= {"weight_decay": 1e-4, "batch_size": 128, "epochs": 200, "validation": 0}
+    assert expected.items() <= dataclasses.asdict(settings).items()
+    schedule = recipe.optimizer(settings, 391).get_config()
+    assert schedule["learning_rate"]["config"]["boundaries"] == [100 * 391 - 1, 150 * 391 - 1]
+
+
+@pytest.mark.slow
+def test_smoothing_nets(tmp_path):
+    numbers = reproduce("smoothing-nets", tmp_path)
+    variance = np.var(numbers["examples"]["circle"]["truth"])
+    assert len(numbers["cells"]) == 12
+    assert all(cell["error"][0] < variance for cell in numbers["cells"] if cell["size"] == 50)
+    for case in numbers["ridge"]:
+        np.testing.assert_allclose(case["trained"], case["ridge"], atol=0.03)
+    assert numbers["ridge"][1]["ridge"][0] < 0.6 * numbers["ridge"][0]["ridge"][0]
+
+
+@pytest.mark.slow
+def test_rates(tmp_path):
+    curves = reproduce("rates", tmp_path)["curves"]
+    assert {curve["family"] for curve in curves} == {"gaussian", "polynomial", "tensor"}
+    assert all(np.mean(curve["errors"][1]) < np.mean(curve["errors"][0]) for curve in curves)
+    assert rates._slope([10, 1000], [1, 0.1]) == pytest.approx(-0.5)
+
+
+def test_the_spaces_have_their_dimensions():
+    rng = np.random.default_rng(0)
+    for space, dimension in spaces.DIMENSIONS.items():
+        assert np.linalg.matrix_rank(spaces.draw(space, 100, rng)[0]) == dimension
+    np.testing.assert_allclose(np.linalg.norm(spaces.draw("sphere", 9, rng)[0], axis=1), 0.5)

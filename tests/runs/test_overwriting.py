@@ -1,0 +1,196 @@
+"""Nothing of the user's is deleted, and nothing old goes before its replacement is whole."""
+
+import itertools
+import os
+import shutil
+
+import keras
+import pytest
+import tensorflow as tf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from keras_kcm._runs.run_folder import RunFolder
+from tests.commands import MOONS, Epochs, contents, read, run
+from tests.helpers import dense_net
+
+RUN_FILES = {"model.keras", "history.json", "run.json", "result.json"}
+
+
+@pytest.fixture
+def epochs(monkeypatch):
+    return Epochs(monkeypatch)
+
+
+@pytest.fixture
+def old(tmp_path, epochs):
+    """A finished run of one epoch."""
+    assert run("train", *MOONS, "--epochs", 1, "--out", tmp_path / "old") == 0
+    return tmp_path / "old"
+
+
+def epochs_in(model_file):
+    return round(float(keras.saving.load_model(model_file).trainable_weights[-1][0]))
+
+
+def logged_steps(folder):
+    events = EventAccumulator(str(folder / "tensorboard"), purge_orphaned_data=False).Reload()
+    return [event.step for event in events.Tensors("loss")]
+
+
+def log_of_the_users(folder):
+    writer = tf.summary.create_file_writer(str(folder / "tensorboard"))
+    with writer.as_default(step=1):
+        tf.summary.scalar("train_seconds", 0.25)
+    writer.close()
+
+
+def interrupt_change(patch, number):
+    """Presses Ctrl-C just before that change to the file system, counted from 0."""
+    changes = itertools.count()
+
+    def interrupting(function):
+        def call(path, *args, **kwargs):
+            is_change = "dir_fd" in kwargs or os.path.exists(path)
+            if is_change and ".lock" not in str(path) and next(changes) == number:
+                raise KeyboardInterrupt
+            return function(path, *args, **kwargs)
+
+        return call
+
+    for name in ("replace", "rename", "unlink", "rmdir"):
+        patch.setattr(os, name, interrupting(getattr(os, name)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_a_run", [True, False])
+def test_fine_tuning_in_place_survives_an_interrupt_at_each_step(
+    is_a_run, old, epochs, tmp_path, monkeypatch
+):
+    if not is_a_run:
+        shutil.rmtree(old)
+        old.mkdir()
+        dense_net(2, 2).save(old / "model.keras")
+        (old / "history.json").write_text("mine")
+    before = contents(old)
+    (old / "saved_model").mkdir()
+    (old / "saved_model/saved_model.pb").write_text("an export")
+    (old / "notes.txt").write_text("notes")
+    log_of_the_users(old)
+    theirs = [value for name, value in contents(old).items() if name not in before or not is_a_run]
+    expected = epochs_in(old / "model.keras") + 2
+
+    for step in itertools.count():
+        out = shutil.copytree(old, tmp_path / str(step))
+        command = ["train", *MOONS, "--model", out / "model.keras", "--keep-weights", "--epochs", 2]
+        command += ["--out", out, "--overwrite"]
+        start = epochs.done
+        with monkeypatch.context() as patch:
+            interrupt_change(patch, step)
+            status = run(*command)
+        is_replaced = not RunFolder(out).successor.finished and read_epochs(out) == 2
+        if not (is_replaced or RunFolder(out).successor.finished):
+            assert before.items() <= contents(out).items()
+        if not is_replaced:
+            assert status == 130 and run(*command) == 0
+        assert epochs.done - start <= 3  # At most the epoch that was being saved is repeated.
+        assert epochs_in(out / "model.keras") == expected and logged_steps(out) == [1, 2]
+        assert all(value in contents(out).values() for value in theirs)
+        assert (out / "notes.txt").exists() and not (out / "saved_model").exists()
+        if status == 0:
+            break
+    assert step > 12
+    assert {path.name for path in out.iterdir()} - {".lock"} == RUN_FILES | {
+        "earlier-1",
+        "notes.txt",
+        "tensorboard",
+    }
+
+
+def read_epochs(folder):
+    return read(folder / "result.json")["epochs"] if (folder / "result.json").exists() else None
+
+
+@pytest.mark.parametrize("is_free", [True, False])
+def test_an_interrupted_overwrite_resumes(is_free, old, epochs, capsys):
+    out = old.with_name("free") if is_free else old
+    command = ["train", *MOONS, "--epochs", 3, "--out", out, "--overwrite"]
+    epochs.interrupt_after(2)
+    assert run(*command) == 130 and run(*command) == 0
+    assert "after epoch 2" in capsys.readouterr().out
+    assert (epochs.done, epochs_in(out / "model.keras")) == (1 + 3, 3)
+
+
+def test_without_overwrite_a_waiting_replacement_replaces_nothing(old, epochs, capsys):
+    epochs.interrupt_after(1)
+    assert run("train", *MOONS, "--epochs", 3, "--out", old, "--overwrite") == 130
+    assert run("train", "--out", old) == 0
+    assert "replacement for it is unfinished" in capsys.readouterr().out
+    assert epochs_in(old / "model.keras") == 1
+    assert run("train", *MOONS, "--epochs", 2, "--out", old, "--overwrite") == 0
+    assert epochs_in(old / "model.keras") == 2
+
+
+def test_a_damaged_checkpoint_starts_again_on_request(tmp_path, epochs, capsys):
+    command = ["train", *MOONS, "--epochs", 2, "--out", tmp_path]
+    epochs.interrupt_after(1)
+    assert run(*command) == 130
+    (tmp_path / "checkpoint.npz").write_text("PK")
+    assert run(*command) == 1 and "pass --overwrite to start again" in capsys.readouterr().err
+    assert run(*command, "--overwrite") == 0
+    assert epochs_in(tmp_path / "model.keras") == 2 and not (tmp_path / "checkpoint.npz").exists()
+
+
+def test_what_was_made_from_the_old_model_is_set_aside(old, capsys):
+    names = ["model.onnx", "model.tflite", "certificates.json", "certified-accuracy.png"]
+    for name in names:
+        (old / name).write_text(name)
+    assert run("train", *MOONS, "--epochs", 2, "--out", old, "--overwrite") == 0
+    assert f"to {old / 'earlier-1'}" in capsys.readouterr().out
+    assert contents(old / "earlier-1") == {name: name.encode() for name in names}
+    assert not any((old / name).exists() for name in names)
+
+
+def test_a_resume_keeps_the_users_logs_and_has_each_epoch_once(tmp_path, epochs):
+    log_of_the_users(tmp_path)
+    theirs, command = contents(tmp_path), ["train", *MOONS, "--epochs", 3, "--out", tmp_path]
+    epochs.interrupt_after(2)
+    assert run(*command) == 130 and run(*command) == 0
+    assert theirs.items() <= contents(tmp_path).items() and logged_steps(tmp_path) == [1, 2, 3]
+
+
+COMPARE = ["compare", "--data", "moons", "--noise", 0, "--seeds", 1, "--epochs", 2]
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (COMPARE, "report.html"),
+        (COMPARE, "numbers.json"),
+        (["reproduce", "rates"], "report.html"),
+        (["reproduce", "rates"], "study.json"),
+        (["train", *MOONS], "run.json"),
+        (["attack"], "attack.json"),
+        (["certify"], "certificates.json"),
+        (["certify"], "certified-accuracy.png"),
+    ],
+)
+def test_a_file_of_the_users_is_refused_before_any_work(command, name, old, tmp_path, capsys):
+    out = tmp_path / "out"
+    out.mkdir()
+    (out / name).write_text("{}")
+    assert run(*command, *[old] * (len(command) == 1), "--out", out) == 1
+    assert f"did not write {out / name}" in capsys.readouterr().err
+    assert contents(out) == {name: b"{}"}
+
+
+def test_a_comparison_keeps_the_users_figure_and_resumes_its_overwrite(tmp_path, epochs):
+    (tmp_path / "gains.png").write_text("mine")
+    assert run(*COMPARE, "--out", tmp_path) == 0
+    curves = (tmp_path / "learning-curves.png").read_bytes()
+    command = [*COMPARE, "--epochs", 3, "--out", tmp_path, "--overwrite"]
+    epochs.interrupt_after(4)
+    assert run(*command) == 130 and run(*command) == 0
+    assert epochs.done == 2 * 2 + 2 * 3
+    assert (tmp_path / "gains.png").read_text() == "mine"
+    assert (tmp_path / "learning-curves.png").read_bytes() != curves
+    assert run(*command) == 0 and epochs.done == 2 * 2 + 4 * 3
