@@ -2,6 +2,9 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["NO_GCE_CHECK"] = "true"
+# The tests' models are tiny, and the workers already fill the cores. Child processes inherit these.
+for threads in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"):
+    os.environ.setdefault(threads, "1")
 
 import keras
 import pytest
@@ -24,3 +27,9 @@ def _seeded_float32():
 @pytest.fixture(scope="session")
 def mirrored():
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--exhaustive", action="store_true", help="try every base of the zoo in every way"
+    )

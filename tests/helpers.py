@@ -7,6 +7,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,6 +24,11 @@ def python(*args, cwd=None, env=None, check=True):
     )
     assert done.returncode == 0 or not check, done.stderr[-3000:]
     return done
+
+
+def graph(function, **options):
+    """A `tf.function` without AutoGraph, as Keras makes them. Converting takes seconds."""
+    return tf.function(function, autograph=False, **options)
 
 
 def assert_mean(samples, expected, slack=1e-6):

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from keras_kcm._core import keras_internals as hooks
-from tests.helpers import dense_net
+from tests.helpers import dense_net, graph
 
 
 def test_masks_reach_losses():
@@ -36,7 +36,7 @@ def test_optimizer_state_follows_the_order_of_building():
 def test_throwaway_scope_inherits_values_and_discards_updates():
     variable = keras.Variable(np.float32(1))
     with keras.StatelessScope([(variable, 2.0)]):
-        with hooks.throwaway_scope([]):
+        with hooks.ThrowawayScope():
             assert variable.value == 2
             variable.assign(3.0)
         assert variable.value == 2
@@ -44,3 +44,68 @@ def test_throwaway_scope_inherits_values_and_discards_updates():
 
 def test_keras_still_has_the_overridden_build_step():
     assert callable(keras.Model._maybe_symbolic_build)
+
+
+def test_a_scope_passes_no_gradient_through_an_assignment():
+    variable = keras.Variable(np.float32(3))
+    with tf.GradientTape() as tape, hooks.ThrowawayScope():
+        variable.assign(variable**2)
+        value = 5 * variable
+    assert (value, tape.gradient(value, variable), variable.value) == (45, 5, 3)
+
+
+def test_a_call_that_always_trains_is_seen():
+    forced, free = keras.layers.Dropout(0.5), keras.layers.Dropout(0.5)
+    free(forced(keras.Input((1,)), training=True))
+    assert hooks.always_trains(forced) and not hooks.always_trains(free)
+
+
+def test_a_layer_knows_if_it_is_trained_within_another():
+    class Asking(keras.Layer):
+        def call(self, x):
+            return x * 0 + float(hooks.is_trained_within_another(self))
+
+    layer, x = Asking(), tf.ones((1, 1))
+    outer = keras.Sequential([layer])
+    with tf.GradientTape():
+        assert (layer(x), outer(x)) == (0, 1)
+    assert outer(x) == 0
+
+
+def test_a_weight_can_be_replaced():
+    layer = keras.layers.BatchNormalization()
+    layer.build((None, 2))
+    new = keras.Variable(np.zeros(3), trainable=False)
+    hooks.replace_weight(layer, layer.moving_mean, new)
+    layer.moving_mean = new
+    assert [tuple(weight.shape) for weight in layer.non_trainable_weights] == [(3,), (2,)]
+
+
+def test_xla_is_seen_while_tracing():
+    for jit_compile in (False, True):
+        assert (
+            graph(lambda: tf.constant(hooks.under_xla()), jit_compile=jit_compile)() == jit_compile
+        )
+
+
+def test_compiled_losses_are_intercepted_and_put_back():
+    inputs, y = keras.Input((1,)), [tf.ones((1, 1))] * 2
+    model = keras.Model(inputs, [inputs + 1, inputs + 2])
+    model.compile(loss=["mse", "mae"], loss_weights=[1, 10])
+    y_pred = [tf.fill((1, 1), 3.0)] * 2
+    for _ in range(2):  # Keras builds its losses in the first call.
+        with hooks.intercepting_losses(model, lambda loss, *args: 2 * loss(*args)):
+            assert model.compute_loss(None, y, y_pred) == 48
+        assert model.compute_loss(None, y, y_pred) == 24
+    assert [loss.fn.__name__ for loss in hooks.compiled_losses(model)] == [
+        "mean_squared_error",
+        "mean_absolute_error",
+    ]
+
+
+def test_an_archive_saves_its_root(tmp_path):
+    archive = keras.export.ExportArchive()
+    archive.add_endpoint("serve", lambda x: x, [tf.TensorSpec(())])
+    hooks.saved_root(archive).answer = graph(lambda: tf.constant(7), input_signature=[])
+    archive.write_out(str(tmp_path), verbose=False)
+    assert tf.saved_model.load(tmp_path).answer() == 7

@@ -1,7 +1,7 @@
 """Any model and its inputs, seen as one graph function from rows to outputs or class scores."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -9,15 +9,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._adapters import logits
 from keras_kcm._adapters.examples import Examples
-from keras_kcm._adapters.log_probabilities import log_probabilities, operation_types
-from keras_kcm._core.keras_internals import all_layers
+from keras_kcm._core.graphs import compiled, operation_types
+from keras_kcm._core.types import Specs, Tensors
+from keras_kcm.layers.discrete import discrete_inputs
 from keras_kcm.layers.inspection import declared_inputs
-from keras_kcm.layers.kernel_convoluted import KernelConvoluted
+from keras_kcm.layers.network import as_network
 from keras_kcm.layers.reusable import Reusable
 from keras_kcm.layers.saved_function import SavedFunction, is_saved_model
 from keras_kcm.layers.unwrap import base_and_noise
 
+_SMALLEST_PROBABILITY = 1e-35
 _PROBE_SIZE = 8
 _NO_GRADIENT = (
     "The model has no gradient with respect to its input: it casts to integers, looks up an "
@@ -37,12 +40,18 @@ class Predictor:
     """
 
     def __init__(
-        self, model: Any, x: Any, output: str | int | None = None, from_logits: bool | None = None
+        self,
+        model: Any,
+        x: Tensors,
+        output: str | int | None = None,
+        from_logits: bool | None = None,
     ) -> None:
+        self._last_activation = logits.last_activation(model)
         if is_saved_model(model):
             model = SavedFunction(model)
             specs = model.input_specs
         elif callable(model):
+            model = as_network(model) if isinstance(model, keras.Layer) else model
             specs = _keras_inputs(model)
         else:
             raise TypeError(
@@ -50,11 +59,12 @@ class Predictor:
                 "Open a stored one with `keras.saving.load_model` or `tf.saved_model.load`."
             )
         specs = [] if specs is None else keras.tree.flatten(specs)
+        self._specs = specs
         self.examples = Examples(x, len(specs) > 1 if specs else isinstance(x, tuple))
         self._model, self._output, self._from_logits = model, output, from_logits
         self.dtype = tf.float64 if any(spec.dtype == "float64" for spec in specs) else tf.float32
         self.spec = tf.TensorSpec((None, self.examples.rows.shape[1]), self.dtype)
-        self._forward = compiled(lambda rows: self.outputs(self.examples.split(rows)), self.spec)
+        self._forward = compiled(lambda rows: self._evaluate(self.examples.split(rows)), self.spec)
 
     def tensor(self, values: np.ndarray) -> tf.Tensor:
         """`values` in the dtype that the model computes in."""
@@ -62,30 +72,47 @@ class Predictor:
 
     def outputs(self, parts: list[tf.Tensor]) -> tf.Tensor:
         """The chosen output for a flat list of inputs, with shape `(n, k)`."""
-        options = {"training": False} if isinstance(self._model, keras.Layer) else {}
-        outputs = tf.convert_to_tensor(
-            self._select(self._model(self.examples.nest(parts), **options))
-        )
-        if outputs.shape.rank == 2:
-            return outputs
-        width = outputs.shape[1:].num_elements() or -1
-        return tf.reshape(outputs, (tf.shape(outputs)[0], width))
+        return _as_rows(self._evaluate(parts)[0])
 
     def scores(self, parts: list[tf.Tensor]) -> tf.Tensor:
         """Log-probabilities up to a constant for each row, with shape `(n, num_classes)`."""
-        with _unchunked(self._model):
-            outputs = self.outputs(parts)
-        if self._returns_probabilities:
-            scores = log_probabilities(outputs)
-            if scores is not None:
-                return tf.cast(scores, self.dtype)
-        outputs = tf.cast(outputs, self.dtype)
+        outputs, behind = self._evaluate(parts)
+        exact = self.returns_probabilities and self._has_logits
+        scores = tf.cast(_as_rows(behind if exact else outputs), self.dtype)
         binary = self._probe.shape[1] == 1
-        if not self._returns_probabilities:
-            return tf.concat([tf.zeros_like(outputs), outputs], axis=1) if binary else outputs
+        if exact or not self.returns_probabilities:
+            return tf.concat([tf.zeros_like(scores), scores], axis=1) if binary else scores
         if binary:
-            outputs = tf.concat([1 - outputs, outputs], axis=1)
-        return tf.math.log(tf.maximum(outputs, 1e-35))
+            scores = tf.concat([1 - scores, scores], axis=1)
+        return tf.math.log(tf.maximum(scores, _SMALLEST_PROBABILITY))
+
+    def require_gradients(self, rows: np.ndarray) -> None:
+        """Raises if probabilities have rounded to 0 and 1, and their logits are out of reach."""
+        if self._has_logits or not self.returns_probabilities:
+            return
+        outputs = np.asarray(self(rows), np.float64)
+        if outputs.shape[1] == 1:
+            outputs = np.hstack([1 - outputs, outputs])
+        if (np.sort(outputs, axis=1)[:, -2] <= _SMALLEST_PROBABILITY).any():
+            raise ValueError(
+                "The model's probabilities round to exactly 0 and 1, where they have no gradient, "
+                "so an attack would overstate its robustness. Pass a model that returns logits, "
+                "the Keras model itself, or what `tf.saved_model.load` returns for a new export."
+            )
+
+    def require_quantities(self) -> None:
+        """Raises if the model would round noisy inputs, or read them as indices."""
+        specs = [
+            keras.KerasTensor((None, *shape), self.dtype.name) for shape in self.examples.shapes
+        ]
+        discrete = not all(tf.as_dtype(spec.dtype).is_floating for spec in self._specs)
+        if isinstance(self._model, keras.Layer):
+            discrete = discrete or any(discrete_inputs(self._model, self.examples.nest(specs)))
+        if discrete:
+            raise ValueError(
+                "The model reads its input as integers, which would round the noise away. Pass a "
+                "model or an export that takes floats, or the part after the embedding."
+            )
 
     def gradient(self, value: tf.Tensor, parts: list[tf.Tensor]) -> tuple[tf.Tensor, np.ndarray]:
         """The gradient of `sum(value)` as packed rows, and which features have one."""
@@ -107,28 +134,34 @@ class Predictor:
     def classes(self, outputs: tf.Tensor) -> tf.Tensor:
         """The int64 class that each row of `outputs` stands for, and -1 where it holds NaN."""
         if self._probe.shape[1] == 1:
-            classes = tf.cast(outputs[:, 0] > (0.5 if self._returns_probabilities else 0), tf.int64)
+            classes = tf.cast(outputs[:, 0] > (0.5 if self.returns_probabilities else 0), tf.int64)
         else:
             classes = tf.argmax(outputs, axis=1)
         return tf.where(tf.reduce_any(tf.math.is_nan(outputs), axis=1), np.int64(-1), classes)
 
     def __call__(self, rows: np.ndarray) -> tf.Tensor:
         """The compiled forward pass."""
-        return self._forward(self.tensor(rows))
+        return _as_rows(self._forward(self.tensor(rows))[0])
 
     @property
     def num_classes(self) -> int:
         """The number of outputs; one output separates two classes."""
+        if sum(size > 1 for size in self._trial[0].shape[1:]) > 1:
+            raise ValueError(
+                f"The model's output has shape {self._trial[0].shape[1:]} for each example, as in "
+                "segmentation, but this is for one class an example. Pass a model or function that "
+                "returns `(n, classes)`."
+            )
         return max(self._probe.shape[1], 2)
 
     @cached_property
     def is_random(self) -> bool:
         """Whether the model draws random numbers that change its answer."""
-        if not any("Random" in name for name in self._operations):
+        if not any("Random" in name for name in operation_types(self._forward.graph)):
             return False
         rows = self.examples.rows[:_PROBE_SIZE]
         # Saturated probabilities can agree although the draws differ.
-        return self._returns_probabilities or not np.array_equal(self(rows), self(rows))
+        return self.returns_probabilities or not np.array_equal(self(rows), self(rows))
 
     @contextlib.contextmanager
     def running(self, rng: np.random.Generator) -> Iterator[None]:
@@ -144,49 +177,79 @@ class Predictor:
                 if variable.dtype.is_integer and not np.array_equal(variable.numpy(), value):
                     seed = rng.integers(2**30, size=variable.shape)
                     variable.assign(tf.cast(seed, variable.dtype))
-            self._returns_probabilities  # noqa: B018  Settled here, outside any trace.
             yield
         finally:
             for variable, value in zip(state, saved, strict=True):
                 variable.assign(value)
 
     @cached_property
-    def _probe(self) -> np.ndarray:
-        outputs = self(self.examples.rows[:_PROBE_SIZE])
+    def returns_probabilities(self) -> bool:
+        """From `from_logits`, Keras's attached logits, the last activation, or else the values.
+
+        Values decide only where they leave no doubt: probabilities stay within [0, 1] on any
+        input, and those of several classes sum to 1.
+        """
+        if self._from_logits is not None:
+            return not self._from_logits
+        if self._has_logits or self._last_activation is keras.activations.sigmoid:
+            return True
+        if self._last_activation is keras.activations.linear or not _within_unit(self._probe):
+            return False
+        if self._probe.shape[1] > 1:
+            return bool(np.allclose(self._probe.sum(axis=1), 1, atol=0.02))
+        with tf.init_scope():
+            if not _within_unit(self._far_outputs()):
+                return False
+        raise ValueError(
+            "The model's one output stays between 0 and 1, and nothing says whether it is a "
+            "probability or a small logit. Pass `from_logits=False` or `from_logits=True`, or end "
+            "the model in a Dense layer."
+        )
+
+    def _far_outputs(self) -> np.ndarray:
+        """The outputs on inputs up to far outside the data; none if the model rejects those."""
+        rows = self.examples.rows[:_PROBE_SIZE]
+        steps = np.random.default_rng(0).normal(size=rows.shape) * (1 + np.abs(rows).max())
+        try:
+            return np.concatenate([self(rows + size * steps) for size in (1, -1, 30, -30)])
+        except tf.errors.InvalidArgumentError:
+            return np.zeros(0)
+
+    @cached_property
+    def _trial(self) -> tuple[np.ndarray, np.ndarray | None]:
+        outputs, behind = self._forward(self.tensor(self.examples.rows[:_PROBE_SIZE]))
         if not outputs.dtype.is_floating:
             raise ValueError(
                 f"The model returns {outputs.dtype.name}, which has no gradient and no scores. "
                 "Pass a model that returns logits or probabilities."
             )
-        return outputs.numpy().astype(np.float64)
+        return np.asarray(outputs, np.float64), None if behind is None else np.asarray(
+            behind, np.float64
+        )
+
+    @property
+    def _probe(self) -> np.ndarray:
+        return self._trial[0].reshape(len(self._trial[0]), -1)
 
     @cached_property
-    def _operations(self) -> set[str]:
-        return operation_types(self._forward.graph)
+    def _has_logits(self) -> bool:
+        return self._trial[1] is not None and logits.explains(self._trial[1], self._probe)
 
-    @cached_property
-    def _returns_probabilities(self) -> bool:
-        if self._from_logits is not None:
-            return not self._from_logits
-        probe = self._probe
-        if not ((probe >= 0) & (probe <= 1 + 1e-3)).all():
-            return False
-        if probe.shape[1] > 1:
-            sums_to_one = np.allclose(probe.sum(axis=1), 1, atol=0.02)
-            if sums_to_one and self._operations & {"Softmax", "Exp"}:
-                return True
-        if "Sigmoid" not in self._operations:
-            return False
-        # A loop over draws hides the last activation; anywhere else it can be looked up.
-        return bool(self._operations & {"While", "StatelessWhile"}) or self._ends_in_activation()
+    def _evaluate(self, parts: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """The chosen output, and what may be its logits."""
+        inputs = self.examples.nest(parts)
+        kept: dict[str, tf.Tensor] = {}
+        if isinstance(self._model, SavedFunction):
+            outputs, kept = self._model.outputs_and_logits(inputs)
+        else:
+            options = {"training": False} if isinstance(self._model, keras.Layer) else {}
+            outputs = self._model(inputs, **options)
+        chosen = self._select(outputs)
+        position = next((str(i) for i, y in enumerate(tf.nest.flatten(outputs)) if y is chosen), "")
+        chosen = tf.convert_to_tensor(chosen)
+        return chosen, kept[position] if position in kept else logits.candidate(chosen)
 
-    def _ends_in_activation(self) -> bool:
-        def look(rows: tf.Tensor) -> bool:
-            return log_probabilities(self.outputs(self.examples.split(rows))) is not None
-
-        return bool(compiled(look, self.spec)(self.tensor(self.examples.rows[:1])))
-
-    def _select(self, outputs: Any) -> Any:
+    def _select(self, outputs: Tensors) -> Tensors:
         if not isinstance(outputs, (dict, list, tuple)):
             return outputs
         keys: list[Any] = list(outputs if isinstance(outputs, dict) else range(len(outputs)))
@@ -198,26 +261,16 @@ class Predictor:
         return outputs[key]
 
 
-def compiled(function: Callable[..., Any], *specs: Any) -> Any:
-    """`function` as a graph, traced once for arguments of any batch size."""
-    return tf.function(function, autograph=False).get_concrete_function(*specs)
+def _as_rows(outputs: tf.Tensor) -> tf.Tensor:
+    if outputs.shape.rank == 2:
+        return outputs
+    return tf.reshape(outputs, (tf.shape(outputs)[0], outputs.shape[1:].num_elements() or -1))
 
 
-@contextlib.contextmanager
-def _unchunked(model: Any) -> Iterator[None]:
-    """A loop over chunks hides the logits, and saves no memory once a gradient is taken."""
-    parts = all_layers(model) if isinstance(model, keras.Layer) else []
-    layers = [layer for layer in parts if isinstance(layer, KernelConvoluted)]
-    sizes = [layer.chunk_size for layer in layers]
-    try:
-        for layer in layers:
-            layer.chunk_size = None
-        yield
-    finally:
-        for layer, size in zip(layers, sizes, strict=True):
-            layer.chunk_size = size
+def _within_unit(outputs: np.ndarray) -> bool:
+    return not ((outputs < 0) | (outputs > 1 + 1e-3)).any()
 
 
-def _keras_inputs(model: Any) -> Any:
+def _keras_inputs(model: object) -> Specs:
     base, _ = base_and_noise(model)
     return base.input_signature if isinstance(base, Reusable) else declared_inputs(base)

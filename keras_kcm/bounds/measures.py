@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm._adapters.predictor import Predictor, compiled
+from keras_kcm._adapters.predictor import Predictor
 from keras_kcm._core import arguments
+from keras_kcm._core.graphs import compiled
 from keras_kcm._core.progress import progress
 from keras_kcm.bounds.estimate import Estimate, mean_of
 

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._adapters.examples import Examples
-from keras_kcm._adapters.predictor import compiled
 from keras_kcm._core import arguments
+from keras_kcm._core.graphs import compiled
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.progress import progress
 from keras_kcm.bounds.estimate import Estimate, mean_of

@@ -1,13 +1,14 @@
 """Writes TensorFlow Hub's Reusable SavedModel interface, which other projects can fine-tune."""
 
 import os
-import warnings
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_kcm._core.keras_internals import all_layers
+from keras_kcm._core.types import Specs, Tensors
+from keras_kcm.export.annotations import annotate
 from keras_kcm.export.inputs import build_for, signature
 from keras_kcm.export.staging import staged
 from keras_kcm.layers.kernel_convoluted import KernelConvoluted
@@ -20,7 +21,7 @@ def export_reusable(
     path: str | os.PathLike[str],
     *,
     output_layer: str | int | None = None,
-    input_signature: Any = None,
+    input_signature: Specs = None,
 ) -> None:
     """Writes a SavedModel that `kcm.layers.Reusable` and `hub.KerasLayer` can fine-tune.
 
@@ -35,6 +36,9 @@ def export_reusable(
         output_layer: The name or index of the layer to stop at, to leave out the head. For a `KCM`
             it is a layer of the base, and its output is averaged over the same noise.
         input_signature: As in `keras.Model.export`. Default: the model's inputs.
+
+    Raises:
+        ValueError: If a trainable model has activity regularisers or `add_loss` terms.
     """
     specs = signature(model, input_signature)
     if len(specs) != 1:
@@ -46,6 +50,7 @@ def export_reusable(
         model = _without_head(model, output_layer, specs)
     with staged(path) as scratch:
         root = _interface(model, specs[0])
+        annotate(root, model, specs)
         serve = tf.function(
             lambda inputs: root.__call__(inputs, False), input_signature=specs, autograph=False
         )
@@ -59,8 +64,8 @@ class _Root(tf.Module):
     trainable_variables: Any = ()
 
 
-def _interface(model: keras.Layer, spec: Any) -> Any:
-    def call(inputs: Any, training: bool = False) -> Any:
+def _interface(model: keras.Layer, spec: Specs) -> Any:
+    def call(inputs: Tensors, training: bool = False) -> Tensors:
         return model(inputs, training=training)
 
     root: Any = _Root()
@@ -85,11 +90,11 @@ def _regularization_losses(model: keras.Layer) -> list[Any]:
     for layer in all_layers(model):
         if isinstance(layer, Reusable):
             losses += layer.regularization_losses
-    if len(model.losses) > len(losses):
-        warnings.warn(
-            "The reusable interface carries weight regularisers only. The model's activity "
-            "regularisers and `add_loss` terms are left out.",
-            stacklevel=4,
+    if model.trainable_weights and len(model.losses) > len(losses):
+        raise ValueError(
+            f"'{model.name}' has activity regularisers or `add_loss` terms, and the reusable "
+            "interface carries weight regularisers only, so fine-tuning would drop them. Remove "
+            "them, set `trainable = False` to export it frozen, or share a `.keras` file."
         )
     return losses
 
@@ -102,7 +107,7 @@ def _resources(model: keras.Layer) -> list[Any]:
     return list({id(item): item for item in found if isinstance(item, kind)}.values())
 
 
-def _without_head(model: keras.Layer, output_layer: str | int, specs: list[Any]) -> keras.Layer:
+def _without_head(model: keras.Layer, output_layer: str | int, specs: list[Specs]) -> keras.Layer:
     smoothed = smoothing_layer(model)
     base = model if smoothed is None else smoothed.layer
     if not isinstance(base, (keras.Sequential, keras.Function)):
@@ -122,11 +127,7 @@ def _without_head(model: keras.Layer, output_layer: str | int, specs: list[Any])
         **{**smoothed.get_config(), "layer": backbone, "noise": smoothed.noise}
     )
     build_for(wrapper, specs)
-    for target, source in zip(_own_weights(wrapper), _own_weights(smoothed), strict=True):
-        target.assign(source)
+    store: dict[str, Any] = {}
+    smoothed.save_own_variables(store)
+    wrapper.load_own_variables(store)
     return wrapper
-
-
-def _own_weights(wrapper: KernelConvoluted) -> list[keras.Variable]:
-    inner = {id(weight) for weight in wrapper.layer.weights}
-    return [weight for weight in wrapper.weights if id(weight) not in inner]

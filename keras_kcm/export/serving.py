@@ -14,7 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core import arguments
-from keras_kcm._core.keras_internals import all_layers
+from keras_kcm._core.keras_internals import all_layers, saved_root
+from keras_kcm._core.types import Specs
+from keras_kcm.export.annotations import annotate
 from keras_kcm.export.inputs import signature
 from keras_kcm.export.staging import staged
 from keras_kcm.layers.kernel_convoluted import KernelConvoluted
@@ -28,12 +30,12 @@ def export_model(
     path: str | os.PathLike[str],
     format: str = "tf_saved_model",
     *,
-    input_signature: Any = None,
+    input_signature: Specs = None,
     class_names: Sequence[str] | None = None,
     verbose: bool | None = None,
     **options: Any,
 ) -> None:
-    """Exports the inference pass of any Keras model, with an unknown batch size.
+    """Exports the inference pass of any Keras model, for any batch size that the model takes.
 
     Unlike `keras.Model.export`, it opens the result before moving it to `path`, so a failed export
     leaves an earlier one whole, and it replaces nothing but an earlier export. LiteRT files use
@@ -45,9 +47,9 @@ def export_model(
         path: A local folder for `"tf_saved_model"`, or a `.tflite` or `.onnx` file.
         format: `"tf_saved_model"`, `"litert"` or `"onnx"`.
         input_signature: As in `keras.Model.export`. Default: the model's inputs.
-        class_names: One for each output column, or two for a single output. A SavedModel gains a
-            `class_names` signature, a LiteRT file an appended zip with `labels.txt`, and an ONNX
-            file a `class_names` metadata entry in JSON.
+        class_names: One for each output column, or two for a single output. A SavedModel gains the
+            signatures `class_names` and `class_name`, a LiteRT file an appended zip with
+            `labels.txt`, and an ONNX file a `class_names` metadata entry in JSON.
         verbose: Print one line when done, unless False.
         **options: For LiteRT, attributes of `tf.lite.TFLiteConverter` such as `optimizations`.
             For ONNX, `opset_version`.
@@ -75,14 +77,10 @@ def _refuse_random(model: keras.Model, format: str) -> None:
     for layer in all_layers(model):
         smooths = isinstance(layer, KernelConvoluted) and layer.noise is not None
         if smooths and layer.inference == "random":
-            raise ValueError(
-                f"Layer '{layer.name}' has `inference=\"random\"`, and {format} cannot run its "
-                'random operations. Wrap the same trained base with `inference="fixed"`, or export '
-                'with `format="tf_saved_model"`.'
-            )
+            raise ValueError(layer.random_export_error(format))
 
 
-def _checked_names(class_names: Sequence[str], model: keras.Model, specs: list[Any]) -> list[str]:
+def _checked_names(class_names: Sequence[str], model: keras.Model, specs: list[Specs]) -> list[str]:
     names = [str(name) for name in class_names]
     outputs = tf.nest.flatten(_forward(model, specs).get_concrete_function().structured_outputs)
     shapes = [output.shape for output in outputs]
@@ -93,40 +91,48 @@ def _checked_names(class_names: Sequence[str], model: keras.Model, specs: list[A
     return names
 
 
-def _forward(model: keras.Model, specs: list[Any]) -> Any:
+def _forward(model: keras.Model, specs: list[Specs]) -> Any:
     def serve(*inputs: Any) -> Any:
         return model(*inputs, training=False)
 
     return tf.function(serve, input_signature=specs, autograph=False)
 
 
-def _save(model: keras.Model, folder: Path, specs: list[Any], names: list[str] | None) -> None:
+def _archive(model: keras.Model, specs: list[Specs]) -> keras.export.ExportArchive:
     archive = keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", lambda *inputs: model(*inputs, training=False), specs)
-    if names:
-        archive.add_endpoint("class_names", lambda: {"class_names": tf.constant(names)}, [])
-    archive.write_out(str(folder), verbose=False)
+    return archive
 
 
 def _write_saved_model(
-    model: keras.Model, folder: Path, specs: list[Any], names: list[str] | None
+    model: keras.Model, folder: Path, specs: list[Specs], names: list[str] | None
 ) -> None:
-    _save(model, folder, specs, names)
+    archive = _archive(model, specs)
+    annotate(saved_root(archive), model, specs)
+    if names:
+        archive.add_endpoint("class_names", lambda: {"class_names": tf.constant(names)}, [])
+        # TF Serving's REST API cannot call a signature that has no inputs.
+        archive.add_endpoint(
+            "class_name",
+            lambda index: {"class_name": tf.gather(tf.constant(names), index)},
+            [tf.TensorSpec((None,), tf.int64, "index")],
+        )
+    archive.write_out(str(folder), verbose=False)
     tf.saved_model.load(str(folder))
 
 
 def _write_litert(
-    model: keras.Model, file: Path, specs: list[Any], names: list[str] | None, **options: Any
+    model: keras.Model, file: Path, specs: list[Specs], names: list[str] | None, **options: Any
 ) -> None:
     folder = file.with_name("saved_model")
     with _in_float32(model):
-        _save(model, folder, specs, None)
+        _archive(model, specs).write_out(str(folder), verbose=False)
     converter = tf.lite.TFLiteConverter.from_saved_model(
         str(folder), signature_keys=["serving_default"]
     )
     _configure(converter, options)
-    with _explained("litert"):
+    with _explained("litert", model, specs):
         content = converter.convert()
         if runtime := _optional("ai_edge_litert.interpreter"):
             interpreter = runtime.Interpreter(model_content=content)
@@ -155,14 +161,14 @@ def _configure(target: Any, options: dict[str, Any]) -> None:
 def _write_onnx(
     model: keras.Model,
     file: Path,
-    specs: list[Any],
+    specs: list[Specs],
     names: list[str] | None,
     opset_version: int | None = None,
 ) -> None:
     tf2onnx = _optional("tf2onnx")
     if tf2onnx is None:
         raise ImportError("ONNX export needs the converter. Run `pip install tf2onnx`.")
-    with _explained("onnx"):
+    with _explained("onnx", model, specs):
         with _in_float32(model):
             proto, _ = tf2onnx.convert.from_function(_forward(model, specs), specs, opset_version)
         if names:
@@ -199,14 +205,21 @@ def _in_float32(model: keras.Model) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explained(format: str) -> Iterator[None]:
+def _explained(format: str, model: keras.Model, specs: list[Specs]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The converters and runtimes share no base class.
+        remedy = 'The format may lack an operation; `format="tf_saved_model"` has them all.'
+        recurrent = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
+        if recurrent and not all(s.shape.is_fully_defined() for s in tf.nest.flatten(specs)):
+            shapes = tf.nest.map_structure(lambda s: tuple(n or 1 for n in s.shape), specs)
+            remedy = (
+                "A recurrent layer needs every size to be known, that of the batch too: pass "
+                f"`input_signature`, with a `tf.TensorSpec` for each of the shapes {shapes}."
+            )
         raise RuntimeError(
             f"The model could not be converted to {format} and run there, so nothing was written. "
-            "The usual cause is an operation that the format lacks, such as a random one; "
-            f'`format="tf_saved_model"` has them all. Cause: {str(error)[:2000]}'
+            f"{remedy} Cause: {str(error)[:2000]}"
         ) from error
 
 

@@ -7,9 +7,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf import saved_model_pb2
+
 _EXTRA = "assets.extra"
+_GRAPH = "saved_model.pb"
 _SAVED_MODEL_ENTRIES = {
-    "saved_model.pb",
+    _GRAPH,
     "fingerprint.pb",
     "keras_metadata.pb",
     "variables",
@@ -42,14 +46,37 @@ def staged(path: str | os.PathLike[str], suffix: str | None = None) -> Iterator[
         yield new
         _check_replaceable(target, suffix)
         if target.is_dir():
-            if (target / _EXTRA).is_dir():
-                shutil.copytree(target / _EXTRA, new / _EXTRA)
+            _carry_over(target, new)
             target.rename(old)
         new.replace(target)
     finally:
         if old.exists() and not target.exists():
             old.rename(target)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _carry_over(old: Path, new: Path) -> None:
+    """Copies what was added to an earlier export since it was written."""
+    if not (old / _GRAPH).exists():
+        return
+    graph = (old / _GRAPH).read_bytes()
+    try:
+        graphs = saved_model_pb2.SavedModel.FromString(graph).meta_graphs
+    except DecodeError:
+        graphs = []
+    own = {old / "assets" / asset.filename for each in graphs for asset in each.asset_file_def}
+    own |= {*old.glob("variables/variables.index"), *old.glob("variables/variables.data-*-of-*")}
+    for path in sorted(old.glob("*/**/*")):
+        copy = new / path.relative_to(old)
+        if path in own or (path.is_dir() and not path.is_symlink()):
+            continue
+        if copy.exists():
+            raise FileExistsError(
+                f"'{path}' is not part of the earlier export, and the new one has a file of that "
+                "name. Move it, or export to a new folder."
+            )
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(path, copy, follow_symlinks=False)
 
 
 def _check_replaceable(target: Path, suffix: str | None) -> None:
@@ -63,7 +90,7 @@ def _check_replaceable(target: Path, suffix: str | None) -> None:
     if suffix:
         return
     entries = {entry.name for entry in target.iterdir()}
-    foreign = entries - _SAVED_MODEL_ENTRIES if "saved_model.pb" in entries else entries
+    foreign = entries - _SAVED_MODEL_ENTRIES if _GRAPH in entries else entries
     if foreign:
         raise FileExistsError(
             f"'{target}' holds {sorted(foreign)[:3]}, which is not part of an export, and would be "

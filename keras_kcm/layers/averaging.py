@@ -1,182 +1,205 @@
-"""The mean of a layer's outputs over N draws, in as few passes as memory and correctness allow.
+"""The mean of a network's outputs over N draws, in as few passes as memory and correctness allow.
 
-Draw 0 is an ordinary call of the layer. It alone moves the layer's state, adds its `add_loss`
-terms and supplies the output masks, so each of these happens once, whatever N is. The other draws
-run in a scope that discards such effects.
+Only the noise differs between draws. All but draw 0 run first, in a scope that discards their
+effects, so each starts from the same state and the same seeds. Draw 0 comes last, as an ordinary
+call. It alone moves the state, adds `add_loss` terms and supplies the output masks.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_kcm._core.keras_internals import (
-    get_logits,
-    get_mask,
-    throwaway_scope,
-    with_logits,
-    with_mask,
-)
+from keras_kcm._core.keras_internals import ThrowawayScope, get_logits, get_mask, with_mask
+from keras_kcm._core.types import Tensors
+from keras_kcm.layers import probabilities
 from keras_kcm.layers.inspection import batch_norms
-from keras_kcm.noise.sampling import fold_in
 
 # The gradient of a graph loop copies activations to and from a stack, so short ones are unrolled.
 _MAX_UNROLLED = 8
 
-# (first draw, number of draws) -> the inputs under those draws, stacked along the batch axis
-Perturb = Callable[[Any, int], Any]
+# (first draw, number of draws) -> the outputs under those draws, stacked along the batch axis
+Evaluate = Callable[[int | tf.Tensor, int], Tensors]
+# By the position of each output: its sum over some draws and, if it has logits, the logarithms of
+# the sums of the exponentials of its two `probabilities.log_terms`.
+Sums = dict[int, list[tf.Tensor]]
 
 
 @dataclass(frozen=True)
-class Run:
+class Passes:
     """`count` consecutive draws from `start`, evaluated `size` at a time."""
 
     start: int
     count: int
     size: int
     unroll: bool
-    gradient: bool
 
     @classmethod
-    def split(cls, start: int, stop: int, limit: int | None, unroll: bool, gradient: bool) -> "Run":
+    def split(cls, start: int, stop: int, limit: int | None, unroll: bool) -> "Passes":
         count = stop - start
         passes = math.ceil(count / limit) if limit and count else 1
-        return cls(start, count, math.ceil(count / passes), unroll or passes == 1, gradient)
+        return cls(start, count, math.ceil(count / passes), unroll or passes == 1)
 
 
-def plan(
-    layer: keras.Layer, training: bool, total: int, with_gradient: int, chunk_size: int | None
-) -> tuple[Run, Run]:
+def schedule(
+    network: keras.Layer,
+    *,
+    training: bool,
+    stackable: bool,
+    total: int,
+    with_gradient: int,
+    chunk_size: int | None,
+) -> tuple[Passes, Passes]:
     """Divides draws 1 to `total - 1` into those that carry a gradient and those that do not."""
-    norms = batch_norms(layer) if training else []
-    # Draws that shared a pass would share batch statistics. The result would then depend on how
-    # they were grouped, and a subsampled gradient would be biased.
-    tracked_limit = 1 if norms else None if training else chunk_size
-    free_limit = 1 if norms else chunk_size
-    synchronized = any(norm.synchronized for norm in norms)  # Cannot communicate inside a loop.
-    unroll = synchronized or (training and with_gradient <= _MAX_UNROLLED)
+    limit = chunk_size if stackable else 1
+    # Replicas cannot communicate inside a loop.
+    synchronized = training and any(norm.synchronized for norm in batch_norms(network))
+    unroll = synchronized or ((training or not chunk_size) and with_gradient <= _MAX_UNROLLED)
     return (
-        Run.split(1, with_gradient, tracked_limit, unroll, gradient=True),
-        Run.split(with_gradient, total, free_limit, synchronized, gradient=False),
+        Passes.split(1, with_gradient, None if training and stackable else limit, unroll),
+        Passes.split(with_gradient, total, limit, synchronized),
     )
 
 
 def average(
-    layer: keras.Layer,
-    perturb: Perturb,
-    runs: tuple[Run, Run],
-    training: bool,
-    seed: tf.Tensor | None,
-) -> Any:
-    """The mean over all draws. Its gradient is that of the mean over the first run and draw 0."""
-    tracked, free = runs
+    evaluate: Evaluate,
+    passes: tuple[Passes, Passes],
+    class_axes: Mapping[int, probabilities.ClassAxes],
+) -> Tensors:
+    """The mean over all draws. Its gradient is estimated from the first passes and draw 0."""
+    tracked, free = passes
+    if not tracked.count and not free.count:
+        return evaluate(0, 1)
+
+    def axes(index: int, output: tf.Tensor) -> probabilities.ClassAxes:
+        return class_axes[index] if index in class_axes else probabilities.class_axes(output)
+
+    def terms(outputs: Tensors) -> Sums:
+        found = {}
+        for index, y in enumerate(keras.tree.flatten(outputs)):
+            if y is not None:
+                found[index] = [_averageable(y, index)]
+                if (logits := get_logits(y)) is not None:
+                    found[index] += probabilities.log_terms(_widen(logits), axes(index, y))
+        return found
+
+    def discarded(start: int | tf.Tensor, size: int) -> Sums:
+        with ThrowawayScope():
+            return terms(evaluate(start, size))
+
     # The draws without a gradient go first, and have freed their memory when the others start.
-    free_sums = _sum_run(layer, perturb, free, training, seed)
-    with tf.control_dependencies(free_sums):
-        outputs = layer(perturb(0, 1), training=training)
-        if not tracked.count and not free.count:
-            return outputs
-        tracked_sums = _sum_run(layer, perturb, tracked, training, seed)
+    free_sums = _sum_passes(lambda start, size: _detached(discarded(start, size)), free)
+    free_sums = _detached(free_sums)
+    with tf.control_dependencies(tf.nest.flatten(free_sums)):
+        tracked_sums = _sum_passes(discarded, tracked)
+        outputs = evaluate(0, 1)
+    tracked_sums = _add(terms(outputs), tracked_sums)
+    all_sums = _add(tracked_sums, free_sums)
 
-    means = []
-    for index, first in enumerate(_terms(outputs)):
-        total = _widen(first) + tracked_sums[index] if tracked_sums else _widen(first)
-        mean = total / free.start
-        if free_sums:
-            value = (total + free_sums[index]) / (free.start + free.count)
-            mean += tf.stop_gradient(tf.where(tf.math.is_finite(mean), value - mean, 0))
+    results = keras.tree.flatten(outputs)
+    for index, sums in tracked_sums.items():
+        first = results[index]
+        mean, *logs = _means(sums, free.start, all_sums[index], free.start + free.count)
         mean.set_shape(first.shape)
-        means.append(mean)
-    return _as_outputs(outputs, means)
-
-
-def _activation(output: tf.Tensor) -> str | None:
-    return output.op.type if tf.is_symbolic_tensor(output) else None
-
-
-def _terms(outputs: Any) -> list[tf.Tensor]:
-    """What is averaged: the outputs, then each sigmoid's complement, which rounds less near 1."""
-    flat = keras.tree.flatten(outputs)
-    return flat + [tf.sigmoid(-get_logits(y)) for y in flat if _activation(y) == "Sigmoid"]
-
-
-def _as_outputs(outputs: Any, means: list[tf.Tensor]) -> Any:
-    """The means of `_terms`, with the dtypes, masks and stable logits of one draw's outputs."""
-    flat, results = keras.tree.flatten(outputs), []
-    complements = iter(means[len(flat) :])
-    for first, mean in zip(flat, means, strict=False):
-        result = tf.cast(mean, first.dtype) if first.dtype.is_floating else mean
-        if _activation(first) in ("Sigmoid", "Softmax"):
-            other = next(complements) if _activation(first) == "Sigmoid" else tf.ones_like(mean)
-            result = with_logits(result, tf.math.log(mean + 1e-37) - tf.math.log(other + 1e-37))
-        results.append(with_mask(result, get_mask(first)))
+        mean = tf.cast(mean, first.dtype) if first.dtype.is_floating else mean
+        if logs:
+            logits = tf.cast(logs[0] - logs[1], first.dtype)
+            logits.set_shape(first.shape)
+            mean = probabilities.averaged(mean, logits, axes(index, first))
+        results[index] = with_mask(mean, get_mask(first))
     return keras.tree.pack_sequence_as(outputs, results)
+
+
+def _averageable(output: tf.Tensor, index: int) -> tf.Tensor:
+    if not isinstance(output, tf.Tensor) or not (output.dtype.is_floating or output.dtype.is_bool):
+        raise ValueError(
+            f"Output {index} is a {type(output).__name__} of {output.dtype.name}, and only dense "
+            "floats and flags can be averaged: the mean of two classes is not a class. Return "
+            "scores and decode them afterwards, or cast a count to float32."
+        )
+    return _widen(output)
 
 
 def _widen(tensor: tf.Tensor) -> tf.Tensor:
     return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
 
 
-def _sum_run(
-    layer: keras.Layer, perturb: Perturb, run: Run, training: bool, seed: tf.Tensor | None
-) -> list[tf.Tensor]:
-    """The flat outputs, summed over the draws of `run`; nothing if it has none."""
-    if not run.count:
-        return []
-    weights = {id(weight) for weight in layer.weights}
-    seed_states = [v for v in layer.variables if id(v) not in weights and v.shape == (2,)]
-    stop = run.start + run.count
-
-    def one_pass(start: Any) -> list[tf.Tensor]:
-        reseeded = []
-        if seed is not None:  # Each pass gets its own Dropout masks.
-            for index, state in enumerate(seed_states):
-                fresh = fold_in(fold_in(seed, start), index)
-                reseeded.append((state, tf.cast(fresh, state.dtype)))
-        with throwaway_scope(reseeded):
-            outputs = layer(perturb(start, run.size), training=training)
-        sums = [_sum_draws(_widen(y), run, stop - start) for y in _terms(outputs)]
-        return sums if run.gradient else [tf.stop_gradient(y) for y in sums]
-
-    starts = range(run.start, stop, run.size)
-    if run.unroll or tf.executing_eagerly():
-        totals = one_pass(run.start)
-        for start in starts[1:]:
-            with tf.control_dependencies(totals):
-                totals = [a + b for a, b in zip(totals, one_pass(start), strict=True)]
-        return totals
-    totals = _loop(one_pass, starts)
-    return totals if run.gradient else [tf.stop_gradient(y) for y in totals]
+def _detached(sums: Sums) -> Sums:
+    return tf.nest.map_structure(tf.stop_gradient, sums)
 
 
-def _sum_draws(stacked: tf.Tensor, run: Run, remaining: Any) -> tf.Tensor:
-    if run.size == 1:
+def _add(left: Sums, right: Sums) -> Sums:
+    def add(a: list[tf.Tensor], b: list[tf.Tensor]) -> list[tf.Tensor]:
+        logs = zip(a[1:], b[1:], strict=True)
+        return [a[0] + b[0], *(probabilities.log_sum(tf.stack(pair), (0,))[0] for pair in logs)]
+
+    return {index: add(sums, right[index]) for index, sums in left.items()} if right else left
+
+
+def _means(some: list[tf.Tensor], k: int, every: list[tf.Tensor], n: int) -> list[tf.Tensor]:
+    """Means with the value of all `n` draws, and an unbiased gradient from `k` of them."""
+    mean, logs = some[0] / k, [log - math.log(k) for log in some[1:]]
+    if k == n:
+        return [mean, *logs]
+    results = [mean + tf.stop_gradient(tf.where(tf.math.is_finite(mean), every[0] / n - mean, 0))]
+    for log, total in zip(logs, every[1:], strict=True):
+        # The gradient of log(mean) is that of the mean, divided by the mean of all draws.
+        value = tf.stop_gradient(total) - math.log(n)
+        ratio = tf.exp(log - value)
+        results.append(value + (ratio - tf.stop_gradient(ratio)))
+    return results
+
+
+def _sum_passes(terms: Callable[[int | tf.Tensor, int], Sums], passes: Passes) -> Sums:
+    if not passes.count:
+        return {}
+    stop = passes.start + passes.count
+
+    def one_pass(start: int | tf.Tensor) -> Sums:
+        return {
+            index: [_sum_draws(x, passes, stop - start, in_logs=i > 0) for i, x in enumerate(parts)]
+            for index, parts in terms(start, passes.size).items()
+        }
+
+    starts = range(passes.start, stop, passes.size)
+    # A loop needs tensors of the outputs' shapes, which only a pass reveals; so one runs before it.
+    totals = one_pass(passes.start)
+    if not (passes.unroll or tf.executing_eagerly()):
+        return _loop(one_pass, starts[1:], totals)
+    for start in starts[1:]:
+        with tf.control_dependencies(tf.nest.flatten(totals)):
+            totals = _add(totals, one_pass(start))
+    return totals
+
+
+def _sum_draws(
+    stacked: tf.Tensor, passes: Passes, remaining: int | tf.Tensor, in_logs: bool
+) -> tf.Tensor:
+    if passes.size == 1:
         return stacked
     shape = tf.shape(stacked)
-    by_draw = tf.reshape(stacked, [run.size, -1])
-    if run.count % run.size:  # XLA needs passes of one size, so the last one runs past the end.
-        by_draw = tf.where(tf.range(run.size)[:, None] < remaining, by_draw, 0)
-    return tf.reshape(tf.reduce_sum(by_draw, 0), tf.concat([[shape[0] // run.size], shape[1:]], 0))
+    by_draw = tf.reshape(stacked, [passes.size, -1])
+    if passes.count % passes.size:  # XLA needs passes of one size, so the last runs past the end.
+        unused = -math.inf if in_logs else 0
+        by_draw = tf.where(tf.range(passes.size)[:, None] < remaining, by_draw, unused)
+    total = probabilities.log_sum(by_draw, (0,)) if in_logs else tf.reduce_sum(by_draw, 0)
+    return tf.reshape(total, tf.concat([[shape[0] // passes.size], shape[1:]], 0))
 
 
-def _loop(one_pass: Callable[[Any], list[tf.Tensor]], starts: range) -> list[tf.Tensor]:
-    """Sums `one_pass` over `starts` in a graph loop."""
-    # The loop needs zeros of the outputs' shapes, which only a pass reveals; so one runs before it.
-    first = one_pass(starts[0])
-
-    def body(start: tf.Tensor, totals: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        with tf.control_dependencies(totals):
+def _loop(one_pass: Callable[[tf.Tensor], Sums], starts: range, first: Sums) -> Sums:
+    def body(start: tf.Tensor, totals: Sums) -> tuple[tf.Tensor, Sums]:
+        with tf.control_dependencies(tf.nest.flatten(totals)):
             start = tf.identity(start)
-        added = zip(totals, one_pass(start), strict=True)
-        return start + starts.step, [tf.ensure_shape(a + b, a.shape) for a, b in added]
+        added = _add(totals, one_pass(start))
+        shaped = tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), added, totals)
+        return start + starts.step, shaped
 
     return tf.while_loop(
         lambda start, _: start < starts.stop,
         body,
-        (tf.constant(starts[1]), first),
+        (tf.constant(starts.start), first),
         parallel_iterations=1,
-        maximum_iterations=len(starts) - 1,
+        maximum_iterations=len(starts),
     )[1]

@@ -1,30 +1,23 @@
-"""What smoothing and mixing need to know about the layer that a user has wrapped."""
+"""What can be read from the layer that a user has wrapped, without calling it."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from keras_kcm._core.keras_internals import all_layers, get_mask, throwaway_scope, with_mask
-from keras_kcm.layers.reusable import Reusable
+from keras_kcm._core.keras_internals import all_layers, always_trains, get_mask, with_mask
+from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.noise.base import Noise
 
-_INDEX_LAYERS = (
-    keras.layers.CategoryEncoding,
-    keras.layers.Embedding,
-    keras.layers.Hashing,
-    keras.layers.IntegerLookup,
-)
-# Operations that are applied to indices on their way to a lookup.
-_INDEX_OPS = frozenset(
-    {"Cast", "ConcatV2", "ExpandDims", "GatherV2", "Identity", "Pack", "Reshape", "Slice"}
-    | {"Split", "SplitV", "Squeeze", "StridedSlice", "Transpose", "Unpack"}
-    | {"AddV2", "ClipByValue", "FloorMod", "Maximum", "Minimum", "SelectV2", "Sub"}
+_RUN_OTHER_CODE = (
+    keras.layers.JaxLayer,
+    keras.layers.Lambda,
+    keras.layers.TFSMLayer,
+    keras.layers.TorchModuleWrapper,
 )
 
 
-def require_layer(name: str, layer: Any) -> None:
+def require_layer(name: str, layer: object) -> None:
     """Raises unless `layer` is a Keras 3 layer."""
     if isinstance(layer, keras.Layer):
         return
@@ -39,18 +32,33 @@ def require_layer(name: str, layer: Any) -> None:
     )
 
 
-def declared_inputs(layer: keras.Layer) -> Any:
-    """The symbolic inputs of a functional or built Sequential model; otherwise None."""
+def is_stock(layer: keras.Layer) -> bool:
+    """Whether `layer` itself runs Keras's own code and nothing else."""
+    functions = [getattr(layer, name, None) for name in ("activation", "recurrent_activation")]
+    modules = [getattr(part, "__module__", "") for part in (type(layer), *functions) if part]
+    return all(m.startswith("keras.") for m in modules) and not isinstance(layer, _RUN_OTHER_CODE)
+
+
+def has_preprocessor(layer: keras.Layer) -> bool:
+    """Whether `layer` is a KerasHub task that preprocesses in `predict` and `fit`, not `call`."""
+    return hasattr(layer, "preprocess_samples") and getattr(layer, "preprocessor", None) is not None
+
+
+def declared_inputs(layer: keras.Layer) -> Specs:
+    """The symbolic inputs of a functional or built Sequential model; otherwise None.
+
+    A task with a preprocessor declares what comes out of that, not what its user passes.
+    """
     if isinstance(layer, keras.Sequential):
         inputs = getattr(layer, "inputs", None)
         return inputs[0] if inputs else None
-    if not isinstance(layer, keras.Function):
+    if not isinstance(layer, keras.Function) or has_preprocessor(layer):
         return None
     inputs = layer.input
     return inputs[0] if isinstance(inputs, list | tuple) and len(inputs) == 1 else inputs
 
 
-def conform(inputs: Any, declared: Any) -> Any:
+def conform(inputs: Tensors, declared: Specs) -> Tensors:
     """Arranges inputs as a model declares them, from any of the forms that Keras accepts."""
     if declared is None:
         return inputs
@@ -67,7 +75,7 @@ def conform(inputs: Any, declared: Any) -> Any:
     return keras.tree.pack_sequence_as(declared, list(map(_match_rank, flat, specs)))
 
 
-def _match_rank(x: Any, spec: Any) -> Any:
+def _match_rank(x: Tensors, spec: keras.KerasTensor) -> Tensors:
     rank = len(x.shape) if hasattr(x, "shape") else len(spec.shape)
     if rank == len(spec.shape) - 1 and spec.shape[-1] == 1:
         return with_mask(keras.ops.expand_dims(x, -1), get_mask(x))
@@ -76,7 +84,7 @@ def _match_rank(x: Any, spec: Any) -> Any:
     return x
 
 
-def noise_per_input(layer: keras.Layer, noise: Any, specs: Any) -> list[Noise | None]:
+def noise_per_input(layer: keras.Layer, noise: Any, specs: Specs) -> list[Noise | None]:
     """Matches one noise, or a dict or list of them, to the flattened inputs."""
     size = len(keras.tree.flatten(specs))
     if not keras.tree.is_nested(noise):
@@ -100,90 +108,32 @@ def noise_per_input(layer: keras.Layer, noise: Any, specs: Any) -> list[Noise | 
     return flat
 
 
-def discrete_inputs(layer: keras.Layer, specs: Any) -> list[bool]:
-    """For each input, whether `layer` reads it as indices, flags or text and not as a quantity."""
-    flat = keras.tree.flatten(specs)
-    declared = declared_inputs(layer)
-    if declared is not None:
-        discrete = ["float" not in spec.dtype for spec in keras.tree.flatten(declared)]
-    else:
-        discrete = [spec.dtype in ("string", "bool") for spec in flat]
-    suspect = any("int" in spec.dtype and spec.dtype != "uint8" for spec in flat)
-    if all(discrete) or not (suspect or any(map(_takes_indices, all_layers(layer)))):
-        return discrete
-
-    # Keras declares token inputs as float32 by default, so follow each input through the graph.
-    def call(*tensors: tf.Tensor) -> None:
-        with throwaway_scope([]):
-            layer(keras.tree.pack_sequence_as(specs, tensors), training=False)
-
-    signature = [
-        tf.TensorSpec(spec.shape, spec.dtype if known else "float32")
-        for spec, known in zip(flat, discrete, strict=True)
-    ]
-    try:
-        with tf.init_scope():
-            graph = tf.function(call, autograph=False).get_concrete_function(*signature).graph
-    except (TypeError, ValueError):  # It cannot even be traced with its integers made floats.
-        return ["float" not in spec.dtype for spec in flat]
-    return [known or _becomes_index(x) for known, x in zip(discrete, graph.inputs, strict=False)]
-
-
-def _takes_indices(layer: keras.Layer) -> bool:
-    if isinstance(layer, Reusable):
-        return any(spec.dtype.is_integer for spec in tf.nest.flatten(layer.input_signature))
-    return isinstance(layer, _INDEX_LAYERS)
-
-
-def _becomes_index(tensor: tf.Tensor) -> bool:
-    pending, seen = [tensor], set()
-    while pending:
-        tensor = pending.pop()
-        if tensor.dtype.is_integer:
-            return True
-        if tensor.dtype.is_floating and tensor.name not in seen:
-            seen.add(tensor.name)
-            pending += [y for op in tensor.consumers() if op.type in _INDEX_OPS for y in op.outputs]
-    return False
-
-
-def accepting_floats(layer: keras.Layer) -> keras.Layer:
-    """A model that declares uint8 images would truncate noisy ones; its twin shares its layers."""
-    declared = declared_inputs(layer)
-    if declared is None or all(spec.dtype != "uint8" for spec in keras.tree.flatten(declared)):
-        return layer
-
-    def widened(spec: keras.KerasTensor) -> keras.KerasTensor:
-        dtype = "float32" if spec.dtype == "uint8" else spec.dtype
-        return keras.Input(batch_shape=spec.shape, dtype=dtype, name=spec.name)
-
-    inputs = layer.input if isinstance(layer, keras.Function) else declared
-    inputs = keras.tree.map_structure(widened, inputs)
-    return keras.models.clone_model(layer, inputs, clone_function=lambda part: part)
-
-
-def padding(layer: keras.Layer, x: tf.Tensor) -> tf.Tensor | None:
-    """Where a `Masking` layer within `layer` will see padding in `x`, with a last axis of 1."""
-    values = {p.mask_value for p in all_layers(layer) if isinstance(p, keras.layers.Masking)}
-    if not values or len(x.shape) < 3:
-        return None
-    return tf.reduce_any([tf.reduce_all(x == value, -1, keepdims=True) for value in values], 0)
-
-
 def batch_norms(layer: keras.Layer) -> list[keras.layers.BatchNormalization]:
     """The BatchNormalization layers that use the batch's statistics in training."""
     parts = all_layers(layer)
     return [p for p in parts if isinstance(p, keras.layers.BatchNormalization) and p.trainable]
 
 
-def entry_layers(layer: keras.Layer) -> list[keras.Layer]:
-    """The layers that an input meets, up to the first one with trainable weights."""
-    if not isinstance(layer, keras.Model) or not layer.layers:
-        return [layer]
-    found = []
-    for part in layer.layers:
-        if not isinstance(part, keras.layers.InputLayer):
-            found += entry_layers(part)
-            if part.trainable_weights:
-                break
-    return found
+def is_stateful(layer: keras.Layer) -> bool:
+    """Whether `layer` carries a state for each row from one batch to the next."""
+    return any(getattr(part, "stateful", False) for part in all_layers(layer))
+
+
+def treats_rows_alone(layer: keras.Layer, training: bool) -> bool:
+    """Whether a row's output is certain to depend on that row alone, and on no random mask.
+
+    Only then can several draws share a pass. Nothing is certain of code that is not Keras's own.
+    """
+    parts = all_layers(layer)
+    training = training or any(map(always_trains, parts))
+    for part in parts:
+        operations = part.operations if isinstance(part, keras.Function) else ()
+        if not is_stock(part) or not all(isinstance(op, keras.Layer) for op in operations):
+            return False
+        if 0 in keras.tree.flatten(getattr(part, "axis", None)):
+            return False
+    is_random = len(layer.variables) > len(layer.weights)  # The others are seed generators.
+    moves = batch_norms(layer) or any(
+        isinstance(part, keras.layers.SpectralNormalization) for part in parts
+    )
+    return not is_stateful(layer) and not (training and (is_random or moves))

@@ -1,24 +1,27 @@
 """The kernel-convoluted layer."""
 
 import functools
-import math
 import random
+from collections.abc import Mapping, MutableMapping
 from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm._core import arguments
+from keras_kcm._core import arguments, keras_internals
 from keras_kcm._core.keras_internals import all_layers, with_mask
-from keras_kcm.layers import averaging, inspection, rounding
+from keras_kcm._core.types import Config, Shapes, Specs, Tensors
+from keras_kcm.layers import averaging, inspection, offsets, precision, stacking
+from keras_kcm.layers.discrete import discrete_inputs
+from keras_kcm.layers.network import as_network
+from keras_kcm.layers.padding import Padding, masking_layers
 from keras_kcm.layers.reusable import as_layer
 from keras_kcm.layers.seeded import SeededLayer
+from keras_kcm.layers.survey import Survey, Surveyor
 from keras_kcm.noise import config as noise_config
 from keras_kcm.noise import sampling as schemes
 from keras_kcm.noise.base import Noise
-
-_MAX_OFFSET_BYTES = 2**31
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")
@@ -26,13 +29,12 @@ class KernelConvoluted(SeededLayer):
     """Averages `layer(x - u)` over draws `u` from `noise` (Kim et al., AAAI 2021, Definition 1).
 
     It averages whatever `layer` returns, logits or probabilities, with any nesting. Unlike
-    dropout, the noise stays on at inference. Each draw has its own Dropout masks and batch
-    statistics; moving statistics, regularisers and `add_loss` terms count once.
+    dropout, the noise stays on at inference. Only the noise differs between draws: each starts
+    from the same state and has the same Dropout masks, and state and `add_loss` terms count once.
 
-    >>> square = keras.layers.Lambda(lambda x: x**2)
-    >>> smoothed = KernelConvoluted(square, 0.5, 4096, sampling="sobol", seed=0)
-    >>> round(float(smoothed(np.ones((1, 1)))[0, 0]), 2)  # 1 + 0.5**2
-    1.25
+    >>> smoothed = KernelConvoluted(keras.layers.ReLU(), 1.0, 4096, sampling="sobol", seed=0)
+    >>> round(float(smoothed(np.zeros((1, 1)))[0, 0]), 2)  # 1 / sqrt(2 pi)
+    0.4
 
     Args:
         layer: Any Keras layer or model whose inputs and outputs have the batch as first axis.
@@ -48,8 +50,8 @@ class KernelConvoluted(SeededLayer):
         share_noise: Use one set of draws for the whole batch, as the paper's Algorithm 1 does.
             By default each example has its own, as in the authors' CIFAR code.
         inference: `"fixed"` stores offsets with the weights, in pairs u, -u if the noise is
-            symmetric, so that an answer depends on its input alone. `"random"` draws afresh,
-            which inputs of varying size need.
+            symmetric, so that an answer depends on its input alone. They repeat as a tile over
+            examples of another size. `"random"` draws afresh.
         chunk_size: The most draws evaluated in one pass at inference, and among the training draws
             that carry no gradient. It bounds memory and does not change the result.
         seed: Makes the draws repeatable.
@@ -87,7 +89,7 @@ class KernelConvoluted(SeededLayer):
         self.inference = arguments.choice("inference", inference, ("fixed", "random"))
         self.chunk_size = _optional_count("chunk_size", chunk_size)
         self._input_dtypes = _Untracked(None)
-        self._offsets: dict[str, keras.Variable] = {}
+        self._offsets: dict[str, offsets.Offsets] = {}
         self._check_options()
 
     @property
@@ -130,33 +132,47 @@ class KernelConvoluted(SeededLayer):
 
     # Building
 
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = inspection.conform(inputs, inspection.declared_inputs(self.layer))
-        self._note_dtypes(inputs)
-        return super().__call__(inputs, *args, **kwargs)
+    def __call__(self, inputs: Tensors, *args: Any, **kwargs: Any) -> Tensors:
+        return super().__call__(self.arrange(inputs), *args, **kwargs)
 
-    def _note_dtypes(self, inputs: Any) -> None:
+    def arrange(self, inputs: Tensors) -> Tensors:
+        inputs = inspection.conform(inputs, inspection.declared_inputs(self.layer))
         if not self.built:  # Keras tells `build` the shapes only.
             self._input_dtypes.value = [_dtype_name(x) for x in keras.tree.flatten(inputs)]
+        return inputs
 
-    def build(self, input_shape: Any) -> None:
+    def can_build_for(self, specs: Specs) -> bool:
+        # A scale for each position along an axis of unknown size has to wait for an example.
+        noises = inspection.noise_per_input(self.layer, self.noise, specs)
+        for noise, spec in zip(noises, keras.tree.flatten(specs), strict=True):
+            if noise is not None and self.inference == "fixed":
+                noise.check_shape(spec.shape[1:])
+                try:
+                    noise.check_shape(offsets.tile_shape(spec.shape[1:]))
+                except ValueError:
+                    return False
+        return True
+
+    def build(self, input_shape: Shapes) -> None:
         specs = self._specs(input_shape)
         self._input_specs = _Untracked(specs)
-        self._noises = _Untracked(inspection.noise_per_input(self.layer, self.noise, specs))
+        noises = inspection.noise_per_input(self.layer, self.noise, specs)
+        self._noises = _Untracked(noises)
         with tf.init_scope():
-            self._target = _Untracked(inspection.accepting_floats(self.layer))
             if inspection.declared_inputs(self.layer) is None:
                 # Its weights must exist before a loop or a throwaway scope first calls it.
-                trace = self.layer.compute_output_spec if self.layer.built else self.layer
+                network = as_network(self.layer)
+                trace = network.compute_output_spec if network.built else network
                 try:
                     trace(self._as_perturbed(specs))
                 except (TypeError, ValueError):  # It needs integers, which is reported below.
                     trace(specs)
-        if not any(self._noises.value):
+            self._network = _Untracked(as_network(self.layer))
+        self._surveyor = Surveyor(self._network.value, [noise is not None for noise in noises])
+        if not any(noises):
             return
-        discrete = self._discrete_inputs()
-        for index, spec in enumerate(keras.tree.flatten(specs)):
-            noise = self._noises.value[index]
+        discrete = self.discrete_inputs()
+        for index, (noise, spec) in enumerate(zip(noises, keras.tree.flatten(specs), strict=True)):
             if noise is None:
                 continue
             if discrete[index]:
@@ -166,14 +182,17 @@ class KernelConvoluted(SeededLayer):
                     "Give that input None in a dict or list of noises, wrap only the layers after "
                     "the embedding, or declare an image input as float32."
                 )
-            noise._check_shape(spec.shape[1:])
+            noise.check_shape(spec.shape[1:])
             if self.inference == "fixed":
-                self._add_offsets(index, noise, spec.shape[1:])
+                self._offsets[str(index)] = self._draw_offsets(index, noise, spec.shape[1:])
 
-    def _specs(self, input_shape: Any) -> Any:
-        declared = inspection.declared_inputs(self.layer)
+    def _specs(self, input_shape: Shapes) -> Specs:
+        declared, stateful = (
+            inspection.declared_inputs(self.layer),
+            inspection.is_stateful(self.layer),
+        )
         specs = keras.tree.map_shape_structure(
-            lambda shape: keras.KerasTensor((None, *shape[1:])), input_shape
+            lambda shape: keras.KerasTensor(shape if stateful else (None, *shape[1:])), input_shape
         )
         flat = keras.tree.flatten(specs)
         dtypes = self._input_dtypes.value or [self._noise_dtype] * len(flat)
@@ -182,7 +201,7 @@ class KernelConvoluted(SeededLayer):
         typed = [keras.KerasTensor(x.shape, dtype) for x, dtype in zip(flat, dtypes, strict=True)]
         return keras.tree.pack_sequence_as(specs, typed)
 
-    def _as_perturbed(self, specs: Any) -> Any:
+    def _as_perturbed(self, specs: Specs) -> Specs:
         """The inputs as they reach the layer: integer images have become floats."""
         flat = [
             keras.KerasTensor(spec.shape, self._noise_dtype)
@@ -192,32 +211,17 @@ class KernelConvoluted(SeededLayer):
         ]
         return keras.tree.pack_sequence_as(specs, flat)
 
-    def _discrete_inputs(self) -> list[bool]:
-        return inspection.discrete_inputs(self._target.value, self._input_specs.value)
+    def discrete_inputs(self) -> list[bool]:
+        return discrete_inputs(self._network.value, self._input_specs.value)
 
-    def _add_offsets(self, index: int, noise: Noise, example_shape: tuple[Any, ...]) -> None:
-        if None in example_shape:
-            raise ValueError(
-                f"`inference='fixed'` stores offsets, so it needs examples of a known size, got "
-                f"{example_shape}. Pass `inference='random'`, or fix the input's shape."
-            )
-        count, dtype = self._num_inference, self._noise_dtype
-        size = count * math.prod(example_shape) * np.dtype(dtype).itemsize
-        if size > _MAX_OFFSET_BYTES:
-            raise ValueError(
-                f"{count} fixed offsets of shape {example_shape} take {size / 2**30:.1f} GiB, "
-                "above the limit of 2. Lower `inference_samples`, or pass `inference='random'`."
-            )
+    def _draw_offsets(self, index: int, noise: Noise, shape: Shapes) -> offsets.Offsets:
         seed = random.getrandbits(31) if self.seed is None else self.seed + 7919 * index
-        values = schemes.fixed_offsets(self.sampling, noise, example_shape, count, seed, dtype)
-        self._offsets[str(index)] = self.add_weight(
-            name=f"offsets_{index}",
-            shape=values.shape,
-            initializer=keras.initializers.Constant(values),
-            dtype=dtype,
-            trainable=False,
-            autocast=False,
-        )
+        shape, count = offsets.tile_shape(shape), self._num_inference
+        values = offsets.draw(self.sampling, noise, shape, count, seed, self._noise_dtype)
+        return offsets.Offsets(values, self._noise_identity(), f"offsets_{index}")
+
+    def _noise_identity(self) -> str:
+        return noise_config.identity(noise_config.describe(self.noise))
 
     @property
     def _noise_dtype(self) -> str:
@@ -227,83 +231,104 @@ class KernelConvoluted(SeededLayer):
 
     # Calling
 
-    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+    def call(self, inputs: Tensors, training: bool | None = None, mask: Tensors = None) -> Tensors:
+        network, noises, training = self._network.value, self._noises.value, bool(training)
         flat = keras.tree.flatten(inputs)
         masks = [None] * len(flat) if mask is None else keras.tree.flatten(mask)
-        noises, training = self._noises.value, bool(training)
+        flat = [
+            with_mask(x if noise is None or x is None else self._as_quantity(x), mask)
+            for x, mask, noise in zip(flat, masks, noises, strict=True)
+        ]
+        inputs = keras.tree.pack_sequence_as(inputs, flat)
         if not any(noises):
-            masked = list(map(with_mask, flat, masks))
-            return self._target.value(
-                keras.tree.pack_sequence_as(inputs, masked), training=training
-            )
+            return network(inputs, training=training)
 
         total = self.num_samples if training else self._num_inference
-        with_gradient = (self.gradient_samples or total) if training else total
-        runs = averaging.plan(self.layer, training, total, with_gradient, self.chunk_size)
+        survey = self._surveyor(inputs, training)
+        self._check_repeatable(survey, total, training)
+        passes = averaging.schedule(
+            network,
+            training=training,
+            stackable=stacking.can_stack(flat) and inspection.treats_rows_alone(network, training),
+            total=total,
+            with_gradient=(self.gradient_samples or total) if training else total,
+            chunk_size=self.chunk_size,
+        )
+        sources = self._draws(flat, training, total, max(part.size for part in passes))
+
+        def evaluate(start: int | tf.Tensor, count: int) -> Tensors:
+            perturb = functools.partial(stacking.perturb, start, count)
+            stacked = list(map(perturb, flat, sources, survey.padding))
+            return network(keras.tree.pack_sequence_as(inputs, stacked), training=training)
+
+        with precision.in_float32(survey.in_float32):
+            outputs = averaging.average(evaluate, passes, survey.class_axes)
+        return precision.restore(outputs, survey.output_dtypes) if survey.in_float32 else outputs
+
+    def padding(self, inputs: Tensors) -> list[Padding | None]:
+        if not masking_layers(self.layer):
+            return [None] * len(keras.tree.flatten(inputs))
+        return self._surveyor(inputs, training=True).padding
+
+    def _as_quantity(self, x: tf.Tensor) -> tf.Tensor:
+        if not stacking.can_stack([x]):
+            raise TypeError(
+                f"`noise` needs a dense input, got a {type(x).__name__}. Pad it, or give that "
+                "input None in a dict or list of noises."
+            )
+        return tf.cast(x, self._noise_dtype)
+
+    def _check_repeatable(self, survey: Survey, total: int, training: bool) -> None:
+        if survey.unrepeatable and total > 1:
+            raise ValueError(
+                f"Every draw must see the same network, but '{self.layer.name}' "
+                f"{survey.unrepeatable}; or pass `{'num' if training else 'inference'}_samples=1`."
+            )
+        if self.inference == "random" and (format := keras_internals.keras_export_format()):
+            raise ValueError(self.random_export_error(format))
+
+    def random_export_error(self, format: str) -> str:
+        return (
+            f"Layer '{self.name}' has `inference=\"random\"`, and {format} cannot run its random "
+            'operations. Wrap the same trained base with `inference="fixed"`, or export with '
+            '`format="tf_saved_model"`.'
+        )
+
+    def _draws(
+        self, flat: list[tf.Tensor | None], training: bool, total: int, longest_run: int
+    ) -> list[schemes.Draws | None]:
         seed = self._next_seed() if training or self.inference == "random" else None
-        sources: list[schemes.Draws | None] = [None] * len(flat)
-        for index, noise in enumerate(noises):
-            if noise is None or flat[index] is None:
-                continue
-            x = flat[index] = tf.cast(flat[index], self._noise_dtype)
-            rounding.warn_if_rounded_away(self.layer, noise, x)
+
+        def source(index: int, noise: Noise | None, x: tf.Tensor | None) -> schemes.Draws | None:
+            if noise is None or x is None:
+                return None
+            noise.check_shape(x.shape[1:])
             if seed is None:
-                sources[index] = self._stored_draws(index, x)
-                continue
+                return self._offsets[str(index)].draws(x)
             rows, *example_shape = keras.ops.shape(x)
-            sources[index] = schemes.make_draws(
+            return schemes.make_draws(
                 self.sampling,
                 noise,
                 [1 if self.share_noise else rows, *example_shape],
                 total=total,
-                longest_run=max(run.size for run in runs),
+                longest_run=longest_run,
                 seed=schemes.fold_in(seed, index + 1),
                 dtype=self._noise_dtype,
             )
 
-        def perturb(start: Any, count: int) -> Any:
-            stack = functools.partial(self._stack, start, count)
-            return keras.tree.pack_sequence_as(inputs, list(map(stack, flat, masks, sources)))
+        return list(map(source, range(len(flat)), self._noises.value, flat))
 
-        inner_seed = None if seed is None else schemes.fold_in(seed, 0)
-        return averaging.average(self._target.value, perturb, runs, training, inner_seed)
-
-    def _stored_draws(self, index: int, x: tf.Tensor) -> schemes.Draws:
-        offsets = self._offsets[str(index)]
-        if not x.shape[1:].is_compatible_with(offsets.shape[1:]):
-            raise ValueError(
-                f"The stored offsets fit examples of shape {tuple(offsets.shape[1:])}, got "
-                f"{tuple(x.shape[1:])}. For inputs of varying size, pass `inference='random'`."
-            )
-        values, last = tf.convert_to_tensor(offsets), offsets.shape[0] - 1
-        return lambda start, count: tf.gather(
-            values, tf.minimum(start + tf.range(count), last)[:, None]
-        )
-
-    def _stack(self, start: Any, count: int, x: Any, mask: Any, draws: schemes.Draws | None) -> Any:
-        """`x` under `count` draws, one after the other along the batch axis."""
-        if x is None:
-            return None
-        if draws is None:
-            return with_mask(_repeat(x, count), _repeat(mask, count))
-        offsets = draws(start, count)
-        padding = inspection.padding(self.layer, x)
-        if padding is not None:  # Noise would hide the padding from the Masking layer.
-            offsets = tf.where(padding, tf.zeros((), x.dtype), offsets)
-        rows, *example_shape = keras.ops.shape(x)
-        batch = count * rows if isinstance(rows, int) or 0 in x.shape[1:] else -1
-        stacked = tf.reshape(x - offsets, [batch, *example_shape])
-        return with_mask(stacked, _repeat(mask, count))
-
-    def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    def compute_output_spec(
+        self, inputs: Specs, training: bool | None = None, mask: Specs = None
+    ) -> Specs:
         if not self.built:
             return self(inputs)
-        return self._target.value.compute_output_spec(self._as_perturbed(inputs))
+        return self._network.value.compute_output_spec(self._as_perturbed(inputs))
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shapes) -> Shapes:
         return self.layer.compute_output_shape(input_shape)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+    def compute_mask(self, inputs: Tensors, previous_mask: Tensors) -> Tensors:
         # A model's masks are known only once it has run; `call` attaches those to the outputs.
         if isinstance(self.layer, keras.Model) or not self.layer.supports_masking:
             return None
@@ -311,27 +336,51 @@ class KernelConvoluted(SeededLayer):
 
     # Saving
 
-    def _stored_variables(self) -> dict[str, keras.Variable]:
-        offsets = {f"offsets_{index}": variable for index, variable in self._offsets.items()}
-        return {**super()._stored_variables(), **offsets}
+    def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
+        super().save_own_variables(store)
+        store["noise"] = np.frombuffer(noise_config.describe(self.noise).encode(), np.uint8)
+        for variable in self._offsets.values():
+            store[variable.name] = variable.numpy()
 
-    def _options(self) -> dict[str, Any]:
+    def load_own_variables(self, store: Mapping[str, np.ndarray]) -> None:
+        super().load_own_variables(store)
+        names = set(store.keys())
+        if "noise" in names:
+            saved = noise_config.identity(np.asarray(store["noise"]).tobytes().decode())
+            if saved != self._noise_identity():
+                return  # The file's offsets are of another noise, so the layer keeps its own.
+        own = {variable.name: tuple(variable.shape) for variable in self._offsets.values()}
+        found = {name: store[name].shape for name in sorted(names - {"seed_state", "noise"})}
+        if found.keys() != own.keys() or any(
+            (shape[0], len(shape)) != (own[name][0], len(own[name]))
+            for name, shape in found.items()
+        ):
+            raise ValueError(
+                f"Layer '{self.name}' holds {own}, but the file holds {found}. Build it with the "
+                "`inference` and `inference_samples` that it was saved with."
+            )
+        for key, variable in list(self._offsets.items()):
+            if (loaded := variable.loaded(store[variable.name])) is not variable:
+                keras_internals.replace_weight(self, variable, loaded)
+                self._offsets[key] = loaded
+
+    def options(self) -> Config:
         names = ["num_samples", "gradient_samples", "inference_samples", "sampling"]
         names += ["share_noise", "inference", "chunk_size", "seed"]
         options = {name: getattr(self, name) for name in names}
         return {"noise": noise_config.serialize(self.noise), **options}
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         layer = keras.saving.serialize_keras_object(self.layer)
-        return {**super().get_config(), "layer": layer, **self._options()}
+        return {**super().get_config(), "layer": layer, **self.options()}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
+    def from_config(cls, config: Config) -> Self:
         noise = noise_config.deserialize(config["noise"])
         layer = keras.saving.deserialize_keras_object(config["layer"])
         return cls(**{**config, "layer": layer, "noise": noise})
 
-    def get_build_config(self) -> dict[str, Any] | None:
+    def get_build_config(self) -> Config | None:
         if not self.built:
             return None
         specs = self._input_specs.value
@@ -340,7 +389,7 @@ class KernelConvoluted(SeededLayer):
             "input_dtypes": [spec.dtype for spec in keras.tree.flatten(specs)],
         }
 
-    def build_from_config(self, config: dict[str, Any]) -> None:
+    def build_from_config(self, config: Config) -> None:
         if not self.built:
             self._input_dtypes.value = config["input_dtypes"]
             self.build(config["input_shape"])
@@ -353,17 +402,11 @@ class _Untracked:
         self.value = value
 
 
-def _dtype_name(x: Any) -> str:
+def _dtype_name(x: Tensors) -> str:
     """The dtype that an input has once Keras has read it."""
     dtype = keras.backend.standardize_dtype(getattr(x, "dtype", None))
     return "float32" if isinstance(x, np.ndarray) and dtype == "float64" else dtype
 
 
-def _optional_count(name: str, value: Any) -> int | None:
+def _optional_count(name: str, value: int | None) -> int | None:
     return None if value is None else arguments.count(name, value, "Or leave it out.")
-
-
-def _repeat(x: Any, count: int) -> Any:
-    if x is None or count == 1:
-        return x
-    return tf.tile(x, [count] + [1] * (len(x.shape) - 1))

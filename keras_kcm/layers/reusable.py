@@ -1,12 +1,14 @@
 """A SavedModel as a Keras 3 layer that can be fine-tuned, saved and exported again."""
 
 import base64
+import contextlib
 import io
 import os
 import shutil
 import tempfile
 import weakref
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core.keras_internals import enclosing_scope
+from keras_kcm._core.types import Config, Specs, Tensors
 from keras_kcm.layers.saved_function import SavedFunction
 
 _GRAPH = "saved_model.pb"
+_REPLICA_STRIDE = 1_000_003
+# The layer that last described itself, by its graph. `clone_model` hands over only the config.
+_DESCRIBED: weakref.WeakValueDictionary[str, "Reusable"] = weakref.WeakValueDictionary()
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")
@@ -51,34 +57,66 @@ class Reusable(keras.layers.Layer):
             self._graph = _pack(self._folder)
         self._function = SavedFunction(self._loaded)
         self._saved_weights = _wrap_variables(self._loaded, self._function)
+        self._lacks_weights = False
         self.trainable = trainable
+        # Keras compiles with XLA on a GPU unless told not to, and only our exports say if they can.
+        with tf.init_scope():
+            self.supports_jit = bool(getattr(self._loaded, "supports_jit", bool)())
         self.built = True
 
-    def call(self, inputs: Any, training: bool | None = False) -> Any:
+    def call(self, inputs: Tensors, training: bool | None = False) -> Tensors:
         """Runs the saved function, and adds its regularisation losses."""
         for loss in self.regularization_losses:
             self.add_loss(loss())
-        training = bool(training) and self.trainable
-        if training and enclosing_scope() is not None:
-            return self._train_statelessly(inputs)
-        return self._function(inputs, training)
+        training, stateless = bool(training) and self.trainable, enclosing_scope() is not None
+        if not stateless:
+            self._require_weights()
+        with contextlib.ExitStack() as stack:
+            if self._function.moves_state(training):
+                if stateless:
+                    stack.enter_context(self._state_in_scope())
+                stack.enter_context(self._seeds_of_replica())
+            return self._function(inputs, training)
 
-    def _train_statelessly(self, inputs: Any) -> Any:
-        """The saved graph writes to its variables itself, so hand those updates to Keras."""
+    def _require_weights(self) -> None:
+        with tf.init_scope():
+            if self._lacks_weights and any(np.isnan(w).any() for w in self.get_weights()):
+                raise ValueError(
+                    f"'{self.name}' was rebuilt from a config, which holds no weights, and its "
+                    f"folder '{self._folder}' is gone or has changed. Call `load_weights` or "
+                    "`set_weights` first."
+                )
+        self._lacks_weights = False
+
+    def _state(self) -> list[tuple[keras.Variable, tf.Variable]]:
         pairs = zip(self._saved_weights, _variables(self._loaded, self._function), strict=True)
-        # Seeds are left to advance, so that each of several passes has its own draws.
-        state = [
-            (weight, variable, tf.identity(variable))
-            for weight, variable in pairs
-            if variable.dtype.is_floating and not weight.trainable
-        ]
+        return [(weight, variable) for weight, variable in pairs if variable.dtype.is_numeric]
+
+    @contextlib.contextmanager
+    def _state_in_scope(self) -> Iterator[None]:
+        """The saved graph writes to its variables itself, so hand those updates to Keras."""
+        state = [(w, v, tf.identity(v)) for w, v in self._state() if not w.trainable]
         for weight, variable, _ in state:
             variable.assign(weight.value)
-        outputs = self._function(inputs, training=True)
+        yield
         for weight, variable, before in state:
             weight.assign(tf.identity(variable))
             variable.assign(before)
-        return outputs
+
+    @contextlib.contextmanager
+    def _seeds_of_replica(self) -> Iterator[None]:
+        """The saved graph does not know its replica, so each shifts its copy of the seeds."""
+        context = tf.distribute.get_replica_context()
+        if context is None or context.num_replicas_in_sync == 1:
+            yield
+            return
+        seeds = [v for _, v in self._state() if v.dtype.is_integer and v.shape == (2,)]
+        shift = tf.stack([_REPLICA_STRIDE * context.replica_id_in_sync_group, 0])
+        for seed in seeds:
+            seed.assign_add(tf.cast(shift, seed.dtype))
+        yield
+        for seed in seeds:
+            seed.assign_sub(tf.cast(shift, seed.dtype))
 
     @property
     def regularization_losses(self) -> list[Any]:
@@ -86,24 +124,26 @@ class Reusable(keras.layers.Layer):
         return list(getattr(self._loaded, "regularization_losses", ())) if self.trainable else []
 
     @property
-    def input_signature(self) -> Any:
+    def input_signature(self) -> Specs:
         """The `tf.TensorSpec` of the saved function's inputs, nested like them."""
         return self._function.input_specs
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         """Holds the compressed graph and its assets, but not the weights."""
         if self._graph is None:
             with tempfile.TemporaryDirectory() as folder:
                 tf.saved_model.save(self._loaded, folder, signatures=self._loaded.signatures)
                 self._graph = _pack(folder)
+        _DESCRIBED[self._graph] = self
         return {**super().get_config(), "path": self._folder, "graph": self._graph}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], safe_mode: bool | None = None) -> "Reusable":
+    def from_config(cls, config: Config, safe_mode: bool | None = None) -> "Reusable":
         """Rebuilds the layer, if Keras's safe mode allows it.
 
-        The weights come from the original folder if it still holds the same graph. Otherwise they
-        are NaN until they are loaded, which `keras.saving.load_model` does next.
+        The weights come from the original folder if it still holds the same graph, or else from the
+        layer that is being cloned. Otherwise the layer refuses to run until they are loaded, which
+        `keras.saving.load_model` does next.
         """
         try:
             _SafeModeGate.from_config({}, safe_mode=safe_mode)
@@ -119,6 +159,9 @@ class Reusable(keras.layers.Layer):
             return cls(folder, **config)
         layer = cls(_load_without_weights(graph), **config)
         layer._folder, layer._graph = folder, graph
+        layer._lacks_weights = True
+        if (source := _DESCRIBED.get(graph)) is not None:
+            layer.set_weights(source.get_weights())
         return layer
 
 

@@ -6,6 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_kcm._core import graphs
+from keras_kcm._core.types import Tensors
+
 
 def is_saved_model(value: Any) -> bool:
     """Whether `value` came from `tf.saved_model.load`, or is one of its signatures."""
@@ -36,8 +39,23 @@ class SavedFunction:
         if self._num_arguments == 1:
             (self.input_specs,) = args or kwargs.values()
         self._takes_training = "training" in inspect.signature(self._function).parameters
+        self._with_logits = getattr(loaded, "with_logits", None)
+        self._moves_state: dict[bool, bool] = {}
 
-    def __call__(self, inputs: Any, training: bool = False) -> Any:
+    def moves_state(self, training: bool) -> bool:
+        """Whether a call in this mode assigns to a variable, such as a seed or a moving mean."""
+        if training not in self._moves_state:
+            other_mode = not training
+
+            def matches(trace: Any) -> bool:
+                arguments = tf.nest.flatten(trace.structured_input_signature)
+                return not any(argument is other_mode for argument in arguments)
+
+            types = (graphs.operation_types(t.graph) for t in self.traces if matches(t))
+            self._moves_state[training] = any(map(graphs.writes_variables, types))
+        return self._moves_state[training]
+
+    def __call__(self, inputs: Tensors, training: bool = False) -> Tensors:
         inputs = self._conform(inputs)
         if self._keywords:
             named = inputs if self._num_arguments > 1 else {self._keywords[0]: inputs}
@@ -48,7 +66,14 @@ class SavedFunction:
         args = inputs if self._num_arguments > 1 else [inputs]
         return self._function(*args, **({"training": training} if self._takes_training else {}))
 
-    def _conform(self, inputs: Any) -> Any:
+    def outputs_and_logits(self, inputs: Tensors) -> tuple[Tensors, dict[str, tf.Tensor]]:
+        """The inference pass, and by flat position the logits that the export kept."""
+        if self._with_logits is None:
+            return self(inputs), {}
+        inputs = self._conform(inputs)
+        return self._with_logits(*(inputs if self._num_arguments > 1 else [inputs]))
+
+    def _conform(self, inputs: Tensors) -> Tensors:
         specs, tensors = tf.nest.flatten(self.input_specs), keras.tree.flatten(inputs)
         both_named = isinstance(inputs, dict) and isinstance(self.input_specs, dict)
         if (

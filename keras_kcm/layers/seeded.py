@@ -1,5 +1,6 @@
 """A layer's random stream: its own on every replica, and saved with the weights."""
 
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import keras
@@ -7,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core import arguments
+from keras_kcm._core.keras_internals import under_xla
 from keras_kcm.noise.sampling import fold_in
 
 
@@ -23,23 +25,17 @@ class SeededLayer(keras.Layer):
         seed = tf.cast(self._generator.next(), tf.int32)
         # Replicas hold copies of one generator, and would otherwise all draw the same numbers.
         context = tf.distribute.get_replica_context()
+        if under_xla() and (context is None or context.num_replicas_in_sync == 1):
+            return seed  # XLA takes long to compile each random operation.
         return fold_in(seed, context.replica_id_in_sync_group if context else 0)
 
-    def _stored_variables(self) -> dict[str, keras.Variable]:
-        return {"seed_state": self._generator.state}
+    def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
+        store["seed_state"] = self._generator.state.numpy()
 
-    def save_own_variables(self, store: Any) -> None:
-        for name, variable in self._stored_variables().items():
-            store[name] = variable.numpy()
-
-    def load_own_variables(self, store: Any) -> None:
-        variables = self._stored_variables()
-        expected = {name: tuple(variable.shape) for name, variable in variables.items()}
-        found = {name: store[name].shape for name in store.keys()}  # noqa: SIM118 (not a dict)
-        if found != expected:
+    def load_own_variables(self, store: Mapping[str, np.ndarray]) -> None:
+        if "seed_state" not in set(store.keys()):
             raise ValueError(
-                f"Layer '{self.name}' holds {expected}, but the file holds {found}. Build it with "
-                "the noise, `inference` and `inference_samples` that it was saved with."
+                f"The file has nothing for the {type(self).__name__} layer '{self.name}'. Load it "
+                "into a model like the one that saved it, and wrap the base afterwards."
             )
-        for name, variable in variables.items():
-            variable.assign(np.asarray(store[name]))
+        self._generator.state.assign(np.asarray(store["seed_state"]))

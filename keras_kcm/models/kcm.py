@@ -1,31 +1,33 @@
 """The KCM model: a kernel-convoluted network with Mixup in its training step."""
 
+import contextlib
+import os
 import warnings
 from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
-from keras_kcm._core import arguments
-from keras_kcm._core.keras_internals import BuildFromLocalBatch
+from keras_kcm._core import arguments, keras_internals
+from keras_kcm._core.types import Config, Shapes, Specs, Tensors
 from keras_kcm.export import FORMATS, export_model
 from keras_kcm.layers import KernelConvoluted, Mixup, inspection
-from keras_kcm.layers.mixup import Pairing, as_float
 from keras_kcm.layers.reusable import as_layer
-from keras_kcm.models import mixed_targets, replicas
+from keras_kcm.models import replicas, weights_files
+from keras_kcm.models.mixed_objective import MixedBatch
 from keras_kcm.noise import config as noise_config
 
 _MODEL_OPTIONS = ("name", "trainable", "dtype")
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")
-class KCM(BuildFromLocalBatch):
+class KCM(keras_internals.Trainer):
     """Wraps a model so that `fit` runs Algorithm 1 of Kim et al. (AAAI 2021).
 
     A training step mixes the batch, averages `base` over `num_samples` noisy copies of it, and
     descends the compiled loss. `evaluate` and `predict` average too, but never mix. Training
-    metrics are scored against each example's own label, which is the dominant one. With neither
-    noise nor Mixup, it trains as `base` does.
+    metrics are scored against each example's own label, which is the dominant one. As noise and
+    lambda go to 0, it trains and predicts as `base` does, for every N.
 
     >>> base = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
     >>> model = KCM(base, noise=0.01, num_samples=5, mixup=1.0)
@@ -67,12 +69,9 @@ class KCM(BuildFromLocalBatch):
             seed = None if self.smoothed.seed is None else self.smoothed.seed + 1
             mixup = Mixup(alpha, seed=seed, name="mixup") if alpha else None
         self.mixup: Mixup | None = mixup
-        _warn_of_custom_training(base)
+        self._symbolic = _Symbolic()
         declared = inspection.declared_inputs(base)
-        specs = keras.tree.flatten(declared)
-        if declared is not None and (
-            self.smoothed.inference == "random" or all(None not in x.shape[1:] for x in specs)
-        ):
+        if declared is not None and self.smoothed.can_build_for(declared):
             self.build(keras.tree.map_structure(lambda x: x.shape, declared))
 
     @property
@@ -89,106 +88,155 @@ class KCM(BuildFromLocalBatch):
         return self.base.output_names
 
     @property
-    def input_shape(self) -> Any:
+    def input_shape(self) -> Shapes:
         return self.base.input_shape
 
     @property
-    def output_shape(self) -> Any:
+    def output_shape(self) -> Shapes:
         return self.base.output_shape
 
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = inspection.conform(inputs, inspection.declared_inputs(self.base))
-        self.smoothed._note_dtypes(inputs)
-        return super().__call__(inputs, *args, **kwargs)
+    @property
+    def input(self) -> Specs:
+        declared = inspection.declared_inputs(self.base)
+        return super().input if declared is None else declared
 
-    def build(self, input_shape: Any) -> None:
+    @property
+    def output(self) -> Specs:
+        declared = inspection.declared_inputs(self.base)
+        if declared is None or not self.built:
+            return super().output
+        if self._symbolic.output is None:
+            self._symbolic.output = self.smoothed(declared)
+        return self._symbolic.output
+
+    @property
+    def inputs(self) -> list[keras.KerasTensor]:
+        return keras.tree.flatten(self.input)
+
+    @property
+    def outputs(self) -> list[keras.KerasTensor]:
+        return keras.tree.flatten(self.output)
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
+        """By name, also a layer of the base."""
+        is_own = name is None or any(layer.name == name for layer in self.layers)
+        owner: Any = super() if is_own or not isinstance(self.base, keras.Model) else self.base
+        return owner.get_layer(name, index)
+
+    def __call__(self, inputs: Tensors, *args: Any, **kwargs: Any) -> Tensors:
+        return super().__call__(self.smoothed.arrange(inputs), *args, **kwargs)
+
+    def build(self, input_shape: Shapes) -> None:
         if not self.smoothed.built:
             self.smoothed.build(input_shape)
-        if self.mixup is not None and any(self.smoothed._discrete_inputs()):
+        if self.mixup is not None and any(self.smoothed.discrete_inputs()):
             raise ValueError(
                 f"`mixup` would blend an input that '{self.base.name}' reads as integers, flags or "
                 "text, as an Embedding does. Pass `mixup=None`, train on embedded inputs, or "
                 "declare an image input as float32."
             )
 
-    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+    def call(self, inputs: Tensors, training: bool | None = None, mask: Tensors = None) -> Tensors:
+        mixes = training and self.trainable and self.mixup is not None
+        if mixes and keras_internals.is_trained_within_another(self):
+            raise ValueError(
+                f"'{self.name}' has `mixup`, which needs the labels, and the model around it does "
+                "not pass them on. Nest its `.smoothed` layer instead, and to mix, wrap the outer "
+                "model in `kcm.KCM(outer, mixup=...)`."
+            )
         return self.smoothed(inputs, training=training, mask=mask)
 
-    def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    def compute_output_spec(
+        self, inputs: Specs, training: bool | None = None, mask: Specs = None
+    ) -> Specs:
         return self.smoothed.compute_output_spec(inputs)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+    def compute_mask(self, inputs: Tensors, previous_mask: Tensors) -> Tensors:
         return self.smoothed.compute_mask(inputs, previous_mask)
 
-    def train_step(self, data: Any) -> dict[str, Any]:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        x = inspection.conform(x, inspection.declared_inputs(self.base))
-        rows = _count_rows(x)
+    def train_step(self, data: Tensors) -> dict[str, tf.Tensor]:
+        self._refuse_overrides("train_step", "compute_loss", "compute_metrics")
+        x, y, sample_weight = self._unpack(data)
+        rows = tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
         replica = replicas.ReplicaShare(rows)
-        pairing = partner_padding = None
-        if self.mixup is not None:
-            pairing = self.mixup._pair(rows)
-            x, partner_padding = self._mix_inputs(x, pairing)
+        batch = None if self.mixup is None else MixedBatch(self.mixup, rows)
+        if batch is not None:
+            x = batch.inputs(x, self.smoothed.padding(x))
 
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, contextlib.ExitStack() as mixing:
             y_pred = self(x, training=True)
-            targets = y, y_pred, sample_weight
-            if pairing is not None and y is not None:
-                targets = self._mix_targets(*targets, pairing, partner_padding)
-            loss = self.compute_loss(x, *targets, training=True)
+            labels, weight = y, sample_weight
+            if batch is not None and y is not None:
+                if isinstance(weight, dict) and isinstance(y_pred, list | tuple):
+                    weight = [weight.get(name) for name in self.output_names]
+                labels, weight = batch.stand_ins(y, y_pred, weight, self.loss is not None)
+                mixing.enter_context(keras_internals.intercepting_losses(self, batch.loss))
+            loss = self.objective(x, labels, y_pred, weight)
             self._track_loss(replica.zero_if_empty(loss) * replica.replicas, rows)
-            if replica.replicas > 1 and not self._sums_loss(y_pred):
+            losses = keras_internals.compiled_losses(self)
+            if not any(each.reduction in ("sum", "none", None) for each in losses):
                 loss = replica.reweigh(loss)
             loss = self.optimizer.scale_loss(loss)
 
         weights = self.trainable_weights
         if weights:
-            gradients = map(replica.zero_if_empty, tape.gradient(loss, weights))
+            gradients = replica.for_optimizer(tape.gradient(loss, weights), self.optimizer)
             self.optimizer.apply_gradients(zip(gradients, weights, strict=True))
         else:
             warnings.warn("The model has no trainable weights.", stacklevel=1)
         replica.pool_statistics(inspection.batch_norms(self.base))
         return replicas.reducible(self.compute_metrics(x, y, y_pred, sample_weight))
 
-    def test_step(self, data: Any) -> dict[str, Any]:
-        return replicas.reducible(super().test_step(data))
+    def test_step(self, data: Tensors) -> dict[str, tf.Tensor]:
+        self._refuse_overrides("test_step", "compute_loss", "compute_metrics")
+        return replicas.reducible(super().test_step(self._unpack(data)))
 
-    def _mix_inputs(self, x: Any, pairing: Pairing) -> tuple[Any, tf.Tensor | None]:
-        """Also returns the timesteps at which the partner is padding, if the base masks any."""
-        mixed, partner_padding = [], None
-        for part in keras.tree.flatten(x):
-            part = as_float(part)
-            blend = pairing.mix(part)
-            if (padding := inspection.padding(self.base, part)) is not None:
-                partner_padding = pairing.partner_of(padding)[..., 0]
-                blend = tf.where(padding | partner_padding[..., None], part, blend)
-            mixed.append(blend)
-        return keras.tree.pack_sequence_as(x, mixed), partner_padding
+    def predict_step(self, data: Tensors) -> Tensors:
+        self._refuse_overrides("predict_step")
+        return super().predict_step(data)
 
-    def _mix_targets(
-        self, y: Any, y_pred: Any, weight: Any, pairing: Pairing, padding: tf.Tensor | None
-    ) -> tuple[Any, Any, Any]:
-        by_labels = self.mixup is not None and self.mixup.mix == "labels"
-        mix = mixed_targets.mix_labels if by_labels else mixed_targets.mix_losses
-        heads = mixed_targets.split_heads(self, y, y_pred, weight)
-        columns = zip(*(mix(head, pairing, padding).targets for head in heads), strict=True)
-        y, mixed_pred, weight = (keras.tree.pack_sequence_as(y_pred, c) for c in columns)
-        return y, mixed_pred, weight
+    def _unpack(self, data: Tensors) -> tuple[Tensors, Tensors, Tensors]:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        if inspection.has_preprocessor(self.base):  # The layer preprocesses `x`, after the noise.
+            prepared = self.base.preprocess_samples(x, y, sample_weight)
+            _, y, sample_weight = keras.utils.unpack_x_y_sample_weight(prepared)
+        return self.smoothed.arrange(x), y, sample_weight
 
-    def _sums_loss(self, y_pred: Any) -> bool:
-        heads = mixed_targets.split_heads(self, None, y_pred, None)
-        return any(head.reduction in ("sum", "none", None) for head in heads)
+    def _refuse_overrides(self, *methods: str) -> None:
+        """Raises if the base has its own version of a method that this class leaves stock."""
+        for method in methods:
+            stock = (getattr(keras.Model, method), getattr(KCM, method))
+            base_has_own = getattr(type(self.base), method, stock[0]) not in stock
+            if base_has_own and getattr(type(self), method) in stock:
+                raise ValueError(
+                    f"'{self.base.name}' has its own `{method}`, which a KCM around it would not "
+                    f"run. Move `{method}` to a subclass of `kcm.KCM`, or keep that model and put "
+                    "`kcm.layers.KernelConvoluted` inside it."
+                )
 
     def _track_loss(self, loss: tf.Tensor, rows: tf.Tensor) -> None:
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
         tracker.update_state(loss, sample_weight=rows)
 
+    def save_weights(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """As in Keras. The base's own `load_weights` reads a `.weights.h5` file too."""
+        super().save_weights(filepath, *args, **kwargs)
+        weights_files.link_base(filepath)
+
+    def load_weights(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """As in Keras. It also reads a file that the base saved."""
+        owner: Any = self.base if weights_files.is_of_a_bare_model(filepath) else super()
+        before = list(map(id, self.weights))
+        owner.load_weights(filepath, *args, **kwargs)
+        if list(map(id, self.weights)) != before:  # The offsets are a tile of another size.
+            self.train_function = self.test_function = self.predict_function = None
+
     def export(
         self,
-        filepath: Any,
+        filepath: str | os.PathLike[str],
         format: str = "tf_saved_model",
         verbose: bool | None = None,
-        input_signature: Any = None,
+        input_signature: Specs = None,
         **kwargs: Any,
     ) -> None:
         """Exports through `kcm.export_model`, or through Keras for a format that it lacks."""
@@ -198,18 +246,18 @@ class KCM(BuildFromLocalBatch):
         else:
             super().export(filepath, format, **options)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             "name": self.name,
             "trainable": self.trainable,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
             "base": keras.saving.serialize_keras_object(self.base),
             "mixup": keras.saving.serialize_keras_object(self.mixup),
-            **self.smoothed._options(),
+            **self.smoothed.options(),
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+    def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
         noise = noise_config.deserialize(config["noise"])
         base, mixup = (
             keras.saving.deserialize_keras_object(config[key], custom_objects)
@@ -217,25 +265,16 @@ class KCM(BuildFromLocalBatch):
         )
         return cls(**{**config, "base": base, "noise": noise, "mixup": mixup})
 
-    def get_build_config(self) -> dict[str, Any] | None:
+    def get_build_config(self) -> Config | None:
         return self.smoothed.get_build_config()
 
-    def build_from_config(self, config: dict[str, Any]) -> None:
+    def build_from_config(self, config: Config) -> None:
         self.smoothed.build_from_config(config)
         if not self.built:
             self.build(config["input_shape"])
 
 
-def _count_rows(x: Any) -> tf.Tensor:
-    return tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
+class _Symbolic:
+    """Holds the model's symbolic output where Keras and TensorFlow do not track it."""
 
-
-def _warn_of_custom_training(base: keras.Layer) -> None:
-    for method in ("train_step", "compute_loss"):
-        stock = getattr(keras.Model, method)
-        if getattr(type(base), method, stock) is not stock:
-            warnings.warn(
-                f"'{base.name}' has its own `{method}`, which KCM does not call. Use `add_loss`, "
-                "or keep that model and put `kcm.layers.KernelConvoluted` inside it.",
-                stacklevel=3,
-            )
+    output: Specs = None

@@ -1,10 +1,12 @@
 """Makes a step on several replicas equal a step on one, also when their batches differ in size."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
+
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
 
 
 class ReplicaShare:
@@ -14,7 +16,7 @@ class ReplicaShare:
         self._context = tf.distribute.get_replica_context()
         self.replicas = self._context.num_replicas_in_sync
         self._has_rows = rows > 0
-        self._fraction: Any = 1.0
+        self._fraction: tf.Tensor | float = 1.0
         if self.replicas > 1:
             own = tf.cast(rows, tf.float32)
             self._fraction = tf.math.divide_no_nan(own, self._context.all_reduce("sum", own))
@@ -25,11 +27,40 @@ class ReplicaShare:
             return mean_loss
         return mean_loss * tf.cast(self._fraction * self.replicas, mean_loss.dtype)
 
-    def zero_if_empty(self, value: Any) -> Any:
+    def zero_if_empty(self, value: Gradient) -> Gradient:
         """The statistics of an empty batch are NaN, and so are the gradients through them."""
         if self.replicas == 1 or value is None or isinstance(value, tf.IndexedSlices):
             return value
         return tf.where(self._has_rows, value, tf.zeros_like(value))
+
+    def for_optimizer(
+        self, gradients: list[Gradient], optimizer: keras.Optimizer
+    ) -> list[Gradient]:
+        """Gradients with the same sum, on which `optimizer` acts as it would on one device.
+
+        Keras clips each replica's part, and looks for overflow in the first replica's alone.
+        """
+        if self.replicas == 1:
+            return gradients
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        if inner.gradient_accumulation_steps:
+            raise ValueError(
+                "Keras's optimisers cannot use `gradient_accumulation_steps` on several replicas. "
+                "Raise the batch size, or train on one device. To save memory, pass "
+                "`gradient_samples=1`."
+            )
+        found = {i: self.zero_if_empty(g) for i, g in enumerate(gradients) if g is not None}
+        if inner.clipnorm or inner.global_clipnorm or inner.clipvalue:
+            # The first replica gets the whole sum, and the others zeros, or NaN after an overflow.
+            totals = self._context.all_reduce("sum", found)
+            is_first = tf.equal(self._context.replica_id_in_sync_group, 0)
+            found = {index: _scaled(total, is_first) for index, total in totals.items()}
+        elif inner is not optimizer and found:
+            zeros = [tf.cast(tf.reduce_sum(0 * _values(g)), tf.float32) for g in found.values()]
+            one_or_nan = 1 + self._context.all_reduce("sum", tf.add_n(zeros))
+            first = min(found)
+            found[first] = _scaled(found[first], one_or_nan)
+        return [found.get(index) for index in range(len(gradients))]
 
     def pool_statistics(self, norms: Sequence[keras.layers.BatchNormalization]) -> None:
         """Averages the moving statistics, which Keras lets drift apart between replicas."""
@@ -48,3 +79,14 @@ def reducible(logs: dict[str, Any]) -> dict[str, Any]:
         strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
     )
     return keras.tree.map_structure(lambda log: log[None], logs) if across_workers else logs
+
+
+def _values(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _scaled(gradient: tf.Tensor | tf.IndexedSlices, factor: tf.Tensor) -> Gradient:
+    values = _values(gradient) * tf.cast(factor, gradient.dtype)
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return values

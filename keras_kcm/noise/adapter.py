@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_kcm.noise.base import Noise, Shape, check_broadcast
+from keras_kcm.noise.base import Noise, Shape, check_broadcast, refuse_variables
 
 tfd = tfp.distributions
 
@@ -39,6 +39,7 @@ class FromDistribution(Noise):
                 f"`noise` must yield one tensor, got the joint distribution {distribution}. "
                 "For several inputs, pass a dict or list with one distribution each."
             )
+        refuse_variables("noise", [distribution.variables, distribution.parameters])
         self.distribution = distribution
 
     @property
@@ -59,7 +60,7 @@ class FromDistribution(Noise):
     def __repr__(self) -> str:
         return str(self.distribution)
 
-    def _check_shape(self, example_shape: Shape) -> None:
+    def check_shape(self, example_shape: Shape) -> None:
         event = list(self.distribution.event_shape)
         shape = [*self.distribution.batch_shape, *event]
         check_broadcast("The `noise` distribution", shape, example_shape)
@@ -73,7 +74,7 @@ class FromDistribution(Noise):
         draws = distribution.sample(shape[:split], seed=seed)
         return tf.broadcast_to(tf.cast(draws, dtype), shape)
 
-    def _from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor:
+    def from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor:
         scalar = _coordinates(self.distribution)
         try:
             levels = tf.cast(tf.reshape(points, [-1, *example_shape]), scalar.dtype)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -38,7 +39,7 @@ class Noise(abc.ABC):
                 "Narrower types round small noise away."
             )
         sizes = tf.unstack(shape) if tf.is_tensor(shape) else list(shape)
-        self._check_shape([tf.get_static_value(size) for size in sizes[1:]])
+        self.check_shape([tf.get_static_value(size) for size in sizes[1:]])
         if isinstance(seed, int | np.integer):
             seed = [int(seed) % 2**31, int(seed) // 2**31 % 2**31]
         return self._sample(sizes, tf.cast(seed, tf.int32), dtype)
@@ -55,16 +56,25 @@ class Noise(abc.ABC):
     @abc.abstractmethod
     def _sample(self, shape: list[Any], seed: tf.Tensor, dtype: str) -> tf.Tensor: ...
 
-    @abc.abstractmethod
-    def _check_shape(self, example_shape: Shape) -> None:
-        """Raises unless the noise fits examples of this shape."""
+    # The layers' side of the interface. `from_uniform` maps `(draws, uniform_size(...))` uniform
+    # points to `(draws, *example_shape)`, and `check_shape` raises unless the noise fits.
 
     @abc.abstractmethod
-    def _from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor:
-        """Maps `(draws, self._uniform_size(...))` uniform points to `(draws, *example_shape)`."""
+    def check_shape(self, example_shape: Shape) -> None: ...
 
-    def _uniform_size(self, example_shape: Sequence[int]) -> int:
+    @abc.abstractmethod
+    def from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor: ...
+
+    def uniform_size(self, example_shape: Sequence[int]) -> int:
         return math.prod(example_shape)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self) and not name.startswith("_"):
+            raise AttributeError(
+                f"`{name}` cannot change: layers have drawn offsets and traced graphs with it. "
+                "Wrap the same base with a new noise."
+            )
+        super().__setattr__(name, value)
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -94,4 +104,13 @@ def check_broadcast(what: str, shape: Sequence[int], example_shape: Shape) -> No
         raise ValueError(
             f"{what} has shape {tuple(shape)}, which does not broadcast to one example of shape "
             f"{example}. Give one value, or one for each entry of the last axis."
+        )
+
+
+def refuse_variables(name: str, value: object) -> None:
+    """Raises if `value` holds a variable, which the stored offsets could not follow."""
+    if any(isinstance(x, tf.Variable | keras.Variable) for x in tf.nest.flatten(value)):
+        raise TypeError(
+            f"`{name}` holds a variable, but noise is neither learned nor scheduled. Pass its "
+            "value, and to change it, wrap the same base again."
         )

@@ -1,8 +1,11 @@
 """Reading `noise=` arguments, and writing them to configs and back."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
@@ -28,7 +31,9 @@ def as_noise(value: Any) -> Noise | None:
     """Reads the noise of one input. A number is a Gaussian's scale; None or 0 is no noise."""
     if isinstance(value, tfp.distributions.Distribution):
         return FromDistribution(value)
-    if isinstance(value, int | float | np.number | np.ndarray) or tf.is_tensor(value):
+    if isinstance(value, int | float | np.number | np.ndarray | keras.Variable) or tf.is_tensor(
+        value
+    ):
         try:
             value = distributions.Gaussian(value)
         except ValueError as error:
@@ -84,3 +89,26 @@ def deserialize(config: Any) -> Any:
             f"The noise config {str(config)[:200]} cannot be read ({error!r}). It may name only "
             f"{sorted(_CLASSES)}; the file is damaged or was not written by keras_kcm."
         ) from None
+
+
+def describe(noise: Any) -> str:
+    """JSON that tells one noise from another, also for a noise that cannot be saved."""
+    with tf.init_scope():
+        try:
+            return json.dumps(serialize(noise))
+        except ValueError:
+            return json.dumps({"text": str(noise)})
+
+
+def identity(description: str) -> str:
+    """The same for two descriptions that agree in float32, whichever release wrote them."""
+    config = json.loads(description)
+    if not (isinstance(config, dict) and "text" in config):
+        with tf.init_scope():
+            description = describe(deserialize(config))
+
+    def rounded(text: str) -> float:
+        return float(np.float32(text))
+
+    numbers = json.loads(description, parse_float=rounded, parse_int=rounded)
+    return hashlib.sha256(json.dumps(numbers, sort_keys=True).encode()).hexdigest()

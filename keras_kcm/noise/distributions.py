@@ -9,12 +9,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_kcm.noise.base import Noise, Shape, check_broadcast
+from keras_kcm.noise.base import Noise, Shape, check_broadcast, refuse_variables
 
 tfd = tfp.distributions
 
 
 def _finite_array(name: str, value: Any) -> np.ndarray:
+    refuse_variables(name, value)
     try:
         array = np.asarray(value)
     except ValueError:
@@ -54,14 +55,14 @@ class ScaledNoise(Noise):
     def _quantile(self, points: tf.Tensor) -> tf.Tensor:
         return self._standard(points.dtype).quantile(points)
 
-    def _check_shape(self, example_shape: Shape) -> None:
+    def check_shape(self, example_shape: Shape) -> None:
         check_broadcast("The noise's `scale`", np.shape(self.scale), example_shape)
 
     def _sample(self, shape: list[Any], seed: tf.Tensor, dtype: str) -> tf.Tensor:
         draws = self._standard(dtype).sample(tf.reduce_prod(shape), seed=seed)
         return tf.reshape(draws, shape) * tf.constant(self.scale, dtype)
 
-    def _from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor:
+    def from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor:
         draws = tf.reshape(self._quantile(points), [-1, *example_shape])
         return draws * tf.constant(self.scale, points.dtype)
 
@@ -136,14 +137,14 @@ class _GammaMixture(ScaledNoise):
         spread = tf.sqrt(2 * tf.reshape(gamma, gamma_shape))
         return spread * super()._sample(shape, normal_seed, dtype)
 
-    def _uniform_size(self, example_shape: Sequence[int]) -> int:
+    def uniform_size(self, example_shape: Sequence[int]) -> int:
         return math.prod(example_shape) + math.prod(self._gamma_shape(example_shape))
 
-    def _from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor:
+    def from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor:
         size = math.prod(example_shape)
         gamma = self._gamma(points.dtype).quantile(points[:, size:])
         spread = tf.sqrt(2 * tf.reshape(gamma, [-1, *self._gamma_shape(example_shape)]))
-        return spread * super()._from_uniform(points[:, :size], example_shape)
+        return spread * super().from_uniform(points[:, :size], example_shape)
 
 
 class Polynomial(_GammaMixture):
@@ -190,7 +191,7 @@ class Empirical(Noise):
     def get_config(self) -> dict[str, Any]:
         return {"offsets": self.offsets.tolist()}
 
-    def _check_shape(self, example_shape: Shape) -> None:
+    def check_shape(self, example_shape: Shape) -> None:
         check_broadcast("Each of the noise's `offsets`", self.offsets.shape[1:], example_shape)
 
     def _pick(self, rows: tf.Tensor, example_shape: Sequence[Any], dtype: Any) -> tf.Tensor:
@@ -202,10 +203,10 @@ class Empirical(Noise):
         rows = tfd.Categorical(logits=tf.zeros(len(self.offsets))).sample(shape[0], seed=seed)
         return self._pick(rows, shape[1:], dtype)
 
-    def _uniform_size(self, example_shape: Sequence[int]) -> int:
+    def uniform_size(self, example_shape: Sequence[int]) -> int:
         return 1
 
-    def _from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor:
+    def from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor:
         count = len(self.offsets)
         rows = tf.minimum(tf.cast(points[:, 0] * count, tf.int32), count - 1)
         return self._pick(rows, example_shape, points.dtype)

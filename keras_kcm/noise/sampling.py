@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_probability as tfp
 from scipy.stats import qmc
 
 from keras_kcm.noise.base import Noise
@@ -25,11 +24,6 @@ Draws = Callable[[Any, int], tf.Tensor]
 def fold_in(seed: tf.Tensor, index: Any) -> tf.Tensor:
     """An independent seed for each `index`."""
     return tf.random.experimental.stateless_fold_in(seed, tf.cast(index, tf.int32))
-
-
-def beta(alpha: float, count: Any, seed: tf.Tensor) -> tf.Tensor:
-    """`count` draws from Beta(alpha, alpha). Keras's own sampler is wrong at small alpha."""
-    return tfp.distributions.Beta(alpha, alpha).sample(count, seed=seed)
 
 
 def make_draws(
@@ -100,7 +94,7 @@ def _sobol(
     noise: Noise, rows: Any, example_shape: list[Any], total: int, seed: tf.Tensor, dtype: str
 ) -> Draws:
     known = all(isinstance(size, int) for size in example_shape)
-    size = noise._uniform_size(example_shape) if known else None
+    size = noise.uniform_size(example_shape) if known else None
     if size is None or size > qmc.Sobol.MAXDIM:
         raise ValueError(
             f"`sampling='sobol'` needs examples of a known size, at most {qmc.Sobol.MAXDIM} "
@@ -117,6 +111,6 @@ def _sobol(
         chosen = tf.gather(cells, (rotation + start + tf.range(count)) % total)
         shifted = tf.reshape(tf.bitwise.bitwise_xor(chosen[:, None], shift), [-1, size])
         points = (tf.cast(shifted, dtype) + 0.5) / 2**_SOBOL_BITS
-        return tf.reshape(noise._from_uniform(points, example_shape), [count, rows, *example_shape])
+        return tf.reshape(noise.from_uniform(points, example_shape), [count, rows, *example_shape])
 
     return draws

@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._adapters.labels import class_indices
-from keras_kcm._adapters.predictor import Predictor, compiled
+from keras_kcm._adapters.predictor import Predictor
 from keras_kcm._core import arguments
+from keras_kcm._core.graphs import compiled
 from keras_kcm._core.progress import progress
 from keras_kcm.robustness.budget import Budget
 
@@ -40,8 +41,8 @@ def fgsm(
     """
     predictor = Predictor(model, x, output, from_logits)
     budget = Budget(predictor.examples, epsilon, "inf", clip)
-    plan = _Plan("FGSM", 1, budget.epsilon, eot_samples)
-    return _attack(predictor, y, budget, plan, batch_size, seed, verbose)
+    method = _Method("FGSM", 1, budget.epsilon, eot_samples)
+    return _attack(predictor, y, budget, method, batch_size, seed, verbose)
 
 
 def ifgsm(
@@ -68,8 +69,8 @@ def ifgsm(
     predictor = Predictor(model, x, output, from_logits)
     budget = Budget(predictor.examples, epsilon, "inf", clip)
     step = _step(predictor, step_size, budget.epsilon, steps)
-    plan = _Plan("I-FGSM", steps, step, eot_samples)
-    return _attack(predictor, y, budget, plan, batch_size, seed, verbose)
+    method = _Method("I-FGSM", steps, step, eot_samples)
+    return _attack(predictor, y, budget, method, batch_size, seed, verbose)
 
 
 def pgd(
@@ -119,7 +120,8 @@ def pgd(
         eot_samples: Calls of a random model over which each gradient is averaged (expectation over
             transformation). Default: 8. A deterministic model is always called once.
         batch_size: Examples attacked at a time.
-        from_logits: Whether the model returns logits. Default: read from its graph and outputs.
+        from_logits: Whether the model returns logits. Default: read from Keras, or from outputs
+            that leave no doubt.
         output: The key or index of the output to attack, if there are several.
         seed: Fixes the random starts, and the draws of a random model during the attack.
         verbose: Show a progress bar once the attack has run for a few seconds.
@@ -131,8 +133,8 @@ def pgd(
     budget = Budget(predictor.examples, epsilon, norm, clip)
     step = _step(predictor, step_size, 2.5 * budget.epsilon, steps)
     draws = _EOT_SAMPLES if eot_samples is None else eot_samples
-    plan = _Plan("PGD", steps, step, draws, restarts, random_start, keep_best=True)
-    return _attack(predictor, y, budget, plan, batch_size, seed, verbose)
+    method = _Method("PGD", steps, step, draws, restarts, random_start, keep_best=True)
+    return _attack(predictor, y, budget, method, batch_size, seed, verbose)
 
 
 def accuracy(
@@ -158,7 +160,7 @@ def accuracy(
     return float(np.mean(np.concatenate(classes) == labels))
 
 
-class _Plan(NamedTuple):
+class _Method(NamedTuple):
     name: str
     steps: int
     step: np.ndarray
@@ -183,27 +185,36 @@ def _attack(
     predictor: Predictor,
     y: Any,
     budget: Budget,
-    plan: _Plan,
+    method: _Method,
     batch_size: int,
     seed: int | None,
     verbose: bool,
 ) -> Any:
-    arguments.counts(eot_samples=plan.eot_samples, restarts=plan.restarts, batch_size=batch_size)
+    arguments.counts(
+        eot_samples=method.eot_samples, restarts=method.restarts, batch_size=batch_size
+    )
     examples, rng = predictor.examples, np.random.default_rng(seed)
     result = np.empty_like(examples.rows)
-    with predictor.running(rng), progress(len(examples), plan.name, " examples", verbose) as bar:
+    with predictor.running(rng), progress(len(examples), method.name, " examples", verbose) as bar:
         labels = class_indices(y, len(examples), predictor.num_classes)
-        search = _Search(predictor, budget, plan, rng)
+        search = _Search(predictor, budget, method, rng)
         for start in range(0, len(examples), batch_size):
             batch = slice(start, start + batch_size)
             rows = examples.rows[batch]
+            predictor.require_gradients(rows)
             result[batch] = budget.confine(rows, search(rows, labels[batch]))
             bar.update(len(rows))
+    if search.num_flat and not search.saw_slope:
+        raise ValueError(
+            "The gradient was zero or NaN for every example at every step, so the attack would "
+            "report the clean accuracy. Remove rounding or thresholds, or attack a smooth copy of "
+            "the model and pass the result to `accuracy`."
+        )
     if search.num_flat:
         warnings.warn(
             f"The gradient was zero or NaN at every step for {search.num_flat} of {len(examples)} "
-            "correctly classified examples, so the attack says nothing about them. Return logits "
-            "and remove rounding or thresholds, or attack a smooth copy of the model.",
+            "correctly classified examples, as where every ReLU is off. The attack could not move "
+            "them, so its accuracy is a looser upper bound than usual.",
             stacklevel=3,
         )
     return examples.nest(examples.split(result))
@@ -213,37 +224,40 @@ class _Search:
     """The runs of one attack on a batch, over a compiled gradient and a compiled step."""
 
     def __init__(
-        self, predictor: Predictor, budget: Budget, plan: _Plan, rng: np.random.Generator
+        self, predictor: Predictor, budget: Budget, method: _Method, rng: np.random.Generator
     ) -> None:
-        self._predictor, self._budget, self._plan, self._rng = predictor, budget, plan, rng
-        self._draws = plan.eot_samples if predictor.is_random else 1
-        self.num_flat = 0
+        self._predictor, self._budget, self._method, self._rng = predictor, budget, method, rng
+        self._draws = method.eot_samples if predictor.is_random else 1
+        self.num_flat, self.saw_slope = 0, False
         rows, labels = predictor.spec, tf.TensorSpec((None,), tf.int64)
         split = predictor.examples.split
         self._gradient = compiled(self._loss_and_gradient, rows, labels)
-        if plan.keep_best:
+        if method.keep_best:
             self._loss = compiled(lambda point, y: self._loss_of(split(point), y), rows, labels)
-        self._ascend = compiled(lambda x, z, g: budget.ascend(x, z, g, plan.step), rows, rows, rows)
+        self._ascend = compiled(
+            lambda x, z, g: budget.ascend(x, z, g, method.step), rows, rows, rows
+        )
 
     def __call__(self, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        plan, tensor = self._plan, self._predictor.tensor
+        method, tensor = self._method, self._predictor.tensor
         best = _Best(rows)
         has_slope = np.zeros(len(rows), bool)
         active = np.arange(len(rows))
-        for run in range(plan.restarts if plan.random_start else 1):
+        for run in range(method.restarts if method.random_start else 1):
             origin, targets = tensor(rows[active]), tf.constant(labels[active])
             point = origin
-            if plan.random_start:
+            if method.random_start:
                 if run == 0:
                     best.offer(active, origin, *self._evaluate(origin, targets))
                 point = tensor(self._budget.start(rows[active], self._rng))
-            for _ in range(plan.steps):
+            for _ in range(method.steps):
                 gradient, steep, loss, wrong = self._estimate(point, targets)
                 has_slope[active] |= steep
-                if plan.keep_best:
+                self.saw_slope |= bool(steep.any())
+                if method.keep_best:
                     best.offer(active, point, loss, wrong)
                 point = self._ascend(origin, point, gradient)
-            if not plan.keep_best:
+            if not method.keep_best:
                 self.num_flat += int(np.sum(~has_slope & ~wrong))
                 return point.numpy()
             best.offer(active, point, *self._evaluate(point, targets))

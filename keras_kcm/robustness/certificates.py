@@ -9,8 +9,9 @@ from scipy import special
 from tqdm.auto import tqdm
 
 from keras_kcm._adapters.labels import class_indices
-from keras_kcm._adapters.predictor import Predictor, compiled
+from keras_kcm._adapters.predictor import Predictor
 from keras_kcm._core import arguments
+from keras_kcm._core.graphs import compiled
 from keras_kcm._core.progress import progress
 from keras_kcm.layers.unwrap import base_and_noise
 from keras_kcm.noise import Gaussian
@@ -189,6 +190,7 @@ def _vote(
     examples, rng = predictor.examples, np.random.default_rng(seed)
     if len(examples.shapes) > 1:
         raise ValueError("A certificate covers one input array. Join the inputs into one.")
+    predictor.require_quantities()
     scale = examples.per_feature([scale], "noise")
     if batch_size is None:
         batch_size = int(np.clip(_VALUES_PER_BATCH // len(scale), 16, 8192))

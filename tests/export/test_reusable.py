@@ -1,5 +1,6 @@
 """The reusable export, and the Keras 3 layer that opens it."""
 
+import gc
 import json
 import shutil
 import zipfile
@@ -13,6 +14,7 @@ import tensorflow as tf
 import keras_kcm as kcm
 from keras_kcm.layers import Reusable
 from tests.export.models import IMAGES, LABELS, fit, network
+from tests.helpers import assert_mean, graph
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -175,10 +177,61 @@ def test_a_keras_application_can_be_smoothed():
     np.testing.assert_allclose(model(x, training=True), base(x - 0.25, training=True), atol=1e-4)
 
 
-def test_losses_that_cannot_be_carried_are_reported(tmp_path):
-    dense = keras.layers.Dense(1, activity_regularizer="l2")
-    with pytest.warns(UserWarning, match="activity regularisers"):
-        kcm.export_reusable(keras.Sequential([keras.Input((1,)), dense]), tmp_path)
+def test_losses_that_cannot_be_carried_are_refused(tmp_path):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, activity_regularizer="l2")])
+    with pytest.raises(ValueError, match="activity regularisers"):
+        kcm.export_reusable(model, tmp_path)
+    model.trainable = False
+    kcm.export_reusable(model, tmp_path)
+    np.testing.assert_array_equal(Reusable(tmp_path)(np.ones((1, 1))), model(np.ones((1, 1))))
+
+
+@pytest.mark.filterwarnings("ignore:Model doesn't support")
+@pytest.mark.parametrize("rotates", [False, True])
+def test_it_trains_when_xla_is_asked_for(tmp_path, rotates):
+    steps = [keras.layers.RandomRotation(0.1)] * rotates + [keras.layers.GlobalMaxPooling2D()]
+    kcm.export_reusable(keras.Sequential([keras.Input((6, 6, 3)), *steps]), tmp_path)
+    model = with_head(Reusable(tmp_path))
+    model.compile("sgd", "mse", jit_compile=True)
+    assert np.isfinite(model.train_on_batch(IMAGES, np.eye(3)[LABELS]))
+    assert model.jit_compile != rotates
+
+
+def test_replicas_draw_their_own_noise(tmp_path, mirrored):
+    identity = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    kcm.export_reusable(kcm.KCM(identity, 0.5), tmp_path)
+    with mirrored.scope():
+        layer = Reusable(tmp_path)
+    draw = graph(lambda: mirrored.run(lambda: layer(tf.zeros((4000, 1)), training=True)))
+    (a, b), (c, d) = (mirrored.experimental_local_results(draw()) for _ in range(2))
+    assert_mean(b**2, 0.25)
+    for left, right in (a, b), (a, c), (b, d), (b, c):
+        assert_mean(left * right, 0)
+
+
+def test_every_draw_around_it_has_the_same_dropout_mask(tmp_path):
+    kcm.export_reusable(keras.Sequential([keras.Input((1,)), keras.layers.Dropout(0.5)]), tmp_path)
+    model = kcm.KCM(Reusable(tmp_path), 1e-6, 4, gradient_samples=1)
+    call = graph(lambda: model(tf.ones((4000, 1)), training=True) - 1)
+    first, second = call(), call()
+    np.testing.assert_allclose(np.abs(first), 1, atol=1e-5)
+    assert_mean(first * second, 0)
+
+
+def test_a_copy_without_the_folder_has_the_weights_or_says_so(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    model = keras.Sequential([keras.Input((6, 6, 3)), Reusable(copy)])
+    shutil.rmtree(copy)
+    keras.config.enable_unsafe_deserialization()  # Until `clear_session`.
+    clone = keras.models.clone_model(model)
+    np.testing.assert_array_equal(clone(IMAGES), model(IMAGES))
+
+    config = model.layers[0].get_config()
+    del model, clone
+    keras.backend.clear_session()
+    gc.collect()
+    with pytest.raises(ValueError, match="holds no weights"):
+        Reusable.from_config(config, safe_mode=False)(IMAGES)
 
 
 def test_bad_paths_and_inputs_are_refused(folder, tmp_path):

@@ -11,7 +11,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import keras_kcm as kcm
-from keras_kcm._adapters.log_probabilities import operation_types
+from keras_kcm._core.graphs import operation_types
 from tests.export.models import IMAGES, fit, network
 
 NAMES = ["cat", "dog", "héron"]
@@ -67,6 +67,9 @@ def test_the_export_holds_inference_only(model, folder):
 def test_a_saved_model_names_its_classes(folder):
     names = tf.saved_model.load(folder).signatures["class_names"]()["class_names"]
     assert [name.decode() for name in names.numpy()] == NAMES
+    look_up = tf.saved_model.load(folder).signatures["class_name"]
+    (names,) = look_up(index=tf.constant([2, 0], tf.int64)).values()
+    assert [name.decode() for name in names.numpy()] == ["héron", "cat"]
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])
@@ -76,17 +79,6 @@ def test_size_grows_only_by_the_offsets(tmp_path, chunk_size):
         kcm.KCM(base, 0.1, draws, chunk_size=chunk_size).export(tmp_path / "1", verbose=False)
         sizes.append(sum(map(len, contents(tmp_path).values())))
     assert sizes[1] - sizes[0] == pytest.approx(396 * IMAGES[0].nbytes, abs=3000)
-
-
-def test_a_chunked_export_passes_one_chunk_at_a_time(tmp_path):
-    # Each row reports the size of the pass that it was in.
-    size = keras.layers.Lambda(
-        lambda x: 0 * x + tf.cast(tf.shape(x)[0], x.dtype), output_shape=(1,)
-    )
-    base = keras.Sequential([keras.Input((1,)), size])
-    kcm.KCM(base, 0.1, 40, chunk_size=4).export(tmp_path, verbose=False)
-    loaded = tf.saved_model.load(tmp_path)
-    assert 3 < np.max(loaded.serve(tf.zeros((3, 1)))) <= 4 * 3
 
 
 @pytest.mark.parametrize("format", FILES)
@@ -184,3 +176,91 @@ def test_a_failed_export_leaves_the_earlier_one_whole(model, folder, export, mon
     with pytest.raises(OSError, match="No space"):
         export(model, folder)
     assert contents(folder.parent) == before
+
+
+@pytest.mark.parametrize("format", ["tf_saved_model", "reusable", *FILES])
+def test_inputs_of_any_size_get_one_answer(tmp_path, format):
+    steps = [keras.layers.Conv2D(3, 1, activation="tanh"), keras.layers.GlobalMaxPooling2D()]
+    base = keras.Sequential([keras.Input((None, None, 3), name="pixels"), *steps])
+    model = kcm.KCM(base, 0.3, 4)
+    fit(model)
+    path = tmp_path / FILES.get(format, "1")
+    if format == "reusable":
+        kcm.export_reusable(model, path)
+    else:
+        model.export(path, format, verbose=False)
+    serve = (lambda x: run_file(path, x)) if format in FILES else kcm.layers.Reusable(path)
+    offsets = model.get_weights()[0]
+    for rows, height, width in (2, 24, 40), (1, 1, 1):
+        x = np.random.default_rng(0).random((rows, height, width, 3), np.float32)
+        tiled = np.tile(offsets, (1, 1, 2, 1))[:, :height, :width]
+        np.testing.assert_allclose(serve(x), np.mean([base(x - u) for u in tiled], 0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("step", "batch"),
+    [
+        (lambda: keras.layers.SimpleRNN(1, stateful=True), 2),
+        (lambda: keras.layers.Lambda(lambda x: tf.reshape(x, (2, 3))), 2),
+        (keras.layers.Flatten, None),
+    ],
+)
+def test_the_signature_has_a_batch_size_only_if_the_model_needs_it(tmp_path, step, batch):
+    model = kcm.KCM(keras.Sequential([keras.Input((3, 1), 2), step()]), 0.1)
+    model.export(tmp_path, verbose=False)
+    loaded, x = tf.saved_model.load(tmp_path), tf.ones((batch or 5, 3, 1))
+    (spec,) = loaded.signatures["serving_default"].structured_input_signature[1].values()
+    assert spec.shape == (batch, 3, 1)
+    np.testing.assert_allclose(loaded.serve(x), model(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("format", FILES)
+def test_keras_own_export_of_random_inference_is_refused(tmp_path, format):
+    block = kcm.layers.KernelConvoluted(keras.layers.Dense(2), 0.1, inference="random")
+    model = keras.Sequential([keras.Input((3,)), block])
+    model(tf.ones((1, 3)))
+    with pytest.raises(ValueError, match='inference="fixed"'):
+        model.export(str(tmp_path / FILES[format]), format)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_recurrent_base_names_the_signature_that_litert_needs(tmp_path):
+    base = keras.Sequential([keras.Input((3, 2), name="pixels"), keras.layers.LSTM(2)])
+    model, path, x = kcm.KCM(base, 0.1), tmp_path / "model.tflite", IMAGES[:1, 0, :3, :2]
+    with pytest.raises(RuntimeError, match=r"`input_signature`.*\(1, 3, 2\)"):
+        model.export(path, "litert")
+    model.export(path, "litert", False, [tf.TensorSpec((1, 3, 2), name="pixels")])
+    np.testing.assert_allclose(run_file(path, x), model(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_which_output_is_which_head(tmp_path, as_dict):
+    inputs, x = keras.Input((3,), name="x"), IMAGES[:, 0, 0]
+    heads = {name: keras.layers.Dense(2, "softmax", name=name)(inputs) for name in "dbca"}
+    base = keras.Model(inputs, heads if as_dict else list(heads.values()))
+    model = kcm.KCM(base, 0.1, 6, chunk_size=2)
+    expected = model(x) if as_dict else {f"output_{i}": y for i, y in enumerate(model(x))}
+    for format, name in {"tf_saved_model": "1", **FILES}.items():
+        model.export(tmp_path / name, format, verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    names = [output.name for output in session.get_outputs()]
+    for served in (
+        tf.saved_model.load(tmp_path / "1").signatures["serving_default"](x=x),
+        Interpreter(str(tmp_path / "model.tflite")).get_signature_runner()(x=x),
+        dict(zip(names, session.run(None, {"x": x}), strict=True)),
+    ):
+        assert served.keys() == expected.keys()
+        for key, value in expected.items():
+            np.testing.assert_allclose(served[key], value, atol=1e-5)
+
+
+def test_files_added_to_an_export_outlive_the_next_one(tmp_path):
+    lookup = keras.layers.StringLookup(vocabulary=["a"])
+    model = keras.Sequential([keras.Input((), dtype="string"), lookup])
+    kcm.export_model(model, tmp_path, verbose=False)
+    added = {"assets/labels.txt": b"cat", "variables/notes/a.md": b"mine", "assets.extra/x": b""}
+    for name, content in added.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    kcm.export_model(model, tmp_path, verbose=False)
+    assert added.items() <= contents(tmp_path).items()

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 import keras_kcm as kcm
-from tests.helpers import ROOT, dense_net, python, table
+from tests.helpers import ROOT, dense_net, graph, python, table
 
 X = table(7)[0]
 
@@ -29,7 +29,7 @@ def reusable(folder):
 
 
 def stateful_net():
-    return dense_net(4, 3, keras.layers.BatchNormalization(), keras.layers.Dropout(0.2))
+    return dense_net(4, 3, keras.layers.BatchNormalization(), keras.layers.Dropout(0.2, seed=1))
 
 
 CASES = [
@@ -39,7 +39,10 @@ CASES = [
             keras.layers.Dense(3, "tanh"), tfp.distributions.Laplace(0.0, 0.3), 6, chunk_size=2
         ),
     ),
-    Case(kcm.layers.Mixup, lambda _: kcm.layers.Mixup(0.4, per_example=False, probability=0.5)),
+    Case(
+        kcm.layers.Mixup,
+        lambda _: kcm.layers.Mixup(0.4, per_example=False, probability=0.99, seed=3),
+    ),
     Case(kcm.layers.Reusable, reusable, safe_mode=False),
     Case(
         kcm.KCM,
@@ -61,6 +64,15 @@ def in_a_model(layer):
     return keras.Model(inputs, layer(inputs))
 
 
+def in_training(model, x, wrap=lambda f: f):
+    """The outputs of a training pass. The state is put back, so the draws are the same each time."""
+    before = [variable.numpy() for variable in model.variables]
+    outputs = wrap(lambda x: model(x, training=True))(tf.constant(x))
+    for variable, value in zip(model.variables, before, strict=True):
+        variable.assign(value)
+    return np.float32(outputs)
+
+
 def test_no_layer_is_forgotten():
     exported = {getattr(kcm.layers, name) for name in kcm.layers.__all__}
     assert exported | {kcm.KCM} == {case.cls for case in CASES}
@@ -75,6 +87,9 @@ def test_config(case, tmp_path):
     copy.set_weights(layer.get_weights())
     assert type(copy) is case.cls
     np.testing.assert_allclose(copy(X), expected, atol=1e-6)
+    for variable, original in zip(copy.variables, layer.variables, strict=True):
+        variable.assign(original)
+    np.testing.assert_allclose(in_training(copy, X), in_training(layer, X), atol=1e-6)
 
 
 @each_case
@@ -82,11 +97,16 @@ def test_config(case, tmp_path):
 def test_unknown_batch_size(case, jit_compile, tmp_path):
     model = in_a_model(case.make(tmp_path))
     options = {"input_signature": [tf.TensorSpec((None, 4))], "jit_compile": jit_compile}
-    serve = tf.function(lambda x: model(x), **options)
+    serve = graph(lambda x: model(x), **options)
     for rows in (1, 7):
         np.testing.assert_allclose(serve(X[:rows]), model(X)[:rows], atol=1e-5)
-    trained = tf.function(lambda x: model(x, training=True), **options)(X)
+    trained = graph(lambda x: model(x, training=True), **options)(X)
     assert trained.shape == (7, *model.output_shape[1:]) and np.isfinite(trained).all()
+    if case.cls is not kcm.layers.Reusable:  # The others are random in training.
+        assert not np.allclose(trained, model(X), atol=1e-4)
+    if not jit_compile:  # XLA makes other numbers of a seed.
+        traced = in_training(model, X, lambda f: graph(f, **options))
+        np.testing.assert_allclose(traced, in_training(model, X), atol=1e-5)
 
 
 @each_case
@@ -97,7 +117,9 @@ def test_mixed_precision(case, policy, tmp_path):
     mixed = in_a_model(case.make(tmp_path))
     mixed.set_weights(exact.get_weights())
     np.testing.assert_allclose(tf.cast(mixed(X), tf.float32), exact(X), atol=0.05)
-    assert np.isfinite(tf.cast(mixed(X, training=True), tf.float32)).all()
+    for copy, original in zip(mixed.variables, exact.variables, strict=True):
+        copy.assign(original)
+    np.testing.assert_allclose(in_training(mixed, X), in_training(exact, X), atol=0.1)
 
 
 RELOAD = """
@@ -106,7 +128,7 @@ assert "tensorflow_datasets" not in sys.modules
 x = numpy.load("x.npy")
 for name, safe_mode in json.loads(sys.argv[1]).items():
     model = keras.saving.load_model(f"{name}.keras", safe_mode=safe_mode)
-    numpy.save(name, model.predict(x, verbose=0))
+    numpy.save(name, [model(x), model(x, training=True)])
 """
 
 
@@ -119,7 +141,8 @@ def test_save_and_reload_in_a_fresh_process(tmp_path):
     safe_modes = {"bare": True, **{case.cls.__name__: case.safe_mode for case in CASES}}
     python("-c", RELOAD, json.dumps(safe_modes), cwd=tmp_path)
     for name, model in models.items():
-        np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), model(X), atol=1e-6)
+        expected = [model(X), model(X, training=True)]
+        np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), expected, atol=1e-6)
 
 
 def test_another_back_end_is_refused():

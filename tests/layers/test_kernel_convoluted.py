@@ -2,16 +2,18 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_probability as tfp
 from keras import layers, ops
 
 import keras_kcm as kcm
+from keras_kcm._core.keras_internals import all_layers
 from keras_kcm.layers import KernelConvoluted
-from tests.helpers import assert_mean, dense_net, table
+from tests.helpers import assert_mean, dense_net, graph, table
 
 MODES = {
     "eager": lambda f: f,
-    "graph": tf.function,
-    "xla": lambda f: tf.function(f, jit_compile=True),
+    "graph": graph,
+    "xla": lambda f: graph(f, jit_compile=True),
 }
 
 
@@ -20,7 +22,7 @@ MODES = {
 def test_smoothed_polynomial_and_cosine(sampling, options):
     inner = layers.Lambda(lambda x: {"cube": x**3, "more": [x**2, ops.cos(2 * x)]})
     layer = KernelConvoluted(inner, 0.5, 6, sampling=sampling, **options)
-    y = tf.function(layer)(tf.fill((4000, 1), 0.7), training=True)
+    y = graph(layer)(tf.fill((4000, 1), 0.7), training=True)
     assert_mean(y["cube"], 0.7**3 + 3 * 0.7 * 0.25)
     assert_mean(y["more"][0], 0.7**2 + 0.25)
     assert_mean(y["more"][1], np.cos(1.4) * np.exp(-0.5))
@@ -52,7 +54,7 @@ def test_shared_noise_is_the_same_for_the_whole_batch():
 def test_antithetic_pairs_cancel_across_passes(kept, chunk):
     options = {"gradient_samples": kept, "chunk_size": chunk, "sampling": "antithetic"}
     layer = KernelConvoluted(layers.Identity(), 1.0, 12, **options)
-    np.testing.assert_allclose(tf.function(layer)(tf.ones((3, 2)), training=True), 1, atol=1e-6)
+    np.testing.assert_allclose(graph(layer)(tf.ones((3, 2)), training=True), 1, atol=1e-6)
 
 
 def test_a_padded_last_pass_stays_within_its_pairs():
@@ -104,7 +106,7 @@ def test_graph_does_not_grow_with_the_number_of_draws():
         base = dense_net(4, 3, layers.BatchNormalization())
         layer = KernelConvoluted(base, 0.1, count, gradient_samples=1, chunk_size=2)
         layer.build((None, 4))
-        traced = tf.function(lambda x: layer(x, training=True))
+        traced = graph(lambda x: layer(x, training=True))
         return len(traced.get_concrete_function(tf.TensorSpec((None, 4))).graph.get_operations())
 
     assert size(500) == size(5)
@@ -117,7 +119,7 @@ def test_graph_does_not_grow_with_the_number_of_draws():
         ("iid", 3, True),
         ("antithetic", 4, True),
         ("sobol", 3, True),
-        ("iid", 10, True),
+        pytest.param("iid", 10, True, marks=pytest.mark.slow),
     ],
 )
 def test_subsampled_gradient_is_unbiased(sampling, count, stateful):
@@ -134,7 +136,7 @@ def test_subsampled_gradient_is_unbiased(sampling, count, stateful):
             flat = [tf.reshape(g, [-1]) for g in tape.gradient(loss, base.trainable_weights)]
             return tf.concat(flat, 0)
 
-        repeat = tf.function(lambda: tf.map_fn(one, tf.zeros(1500), parallel_iterations=1))
+        repeat = graph(lambda: tf.map_fn(one, tf.zeros(1500), parallel_iterations=1))
         return repeat().numpy()
 
     exact, subsampled = gradients(None), gradients(1)
@@ -156,7 +158,7 @@ def test_state_and_penalties_count_once(options):
         )
         model = wrap(base)
 
-        @tf.function
+        @graph
         def step(x):
             model(x, training=True)
             return tf.add_n(model.losses)
@@ -168,12 +170,60 @@ def test_state_and_penalties_count_once(options):
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
 
-def test_every_draw_has_its_own_dropout_mask():
-    layer = KernelConvoluted(layers.Dropout(0.5), 1e-6, 4, gradient_samples=1, chunk_size=1)
-    call = tf.function(lambda: layer(tf.ones((4000, 1)), training=True))
+@pytest.mark.parametrize("options", [{}, {"gradient_samples": 1, "chunk_size": 4}])
+def test_every_draw_has_the_same_dropout_mask_and_every_step_a_new_one(options):
+    layer = KernelConvoluted(layers.Dropout(0.5), 1e-6, 16, **options)
+    call = graph(lambda: layer(tf.ones((4000, 1)), training=True))
     first, second = call() - 1, call() - 1
-    assert_mean(first**2, 1 / 4)
+    np.testing.assert_allclose(np.abs(first), 1, atol=1e-5)
     assert_mean(first * second, 0)
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_a_recurrent_state_moves_once(count):
+    ones = {"kernel_initializer": "ones", "recurrent_initializer": "ones"}
+    rnn = layers.SimpleRNN(1, None, stateful=True, **ones)
+    model = kcm.KCM(keras.Sequential([keras.Input((3, 1), 1), rnn]), 1e-6, count)
+    outputs = model.predict(np.ones((2, 3, 1)), batch_size=1, verbose=0)
+    np.testing.assert_allclose(outputs[:, 0], [3, 6], atol=1e-4)
+
+
+def test_keras_layers_share_a_pass_up_to_the_chunk_size():
+    def largest_pass(base, training=False, **options):
+        layer = KernelConvoluted(base, 0.1, 13, inference_samples=13, **options)
+        layer.build((None, 4))
+        traced = graph(lambda x: layer(x, training=training)).get_concrete_function(tf.ones((5, 4)))
+        products = [op for op in traced.graph.get_operations() if op.type == "MatMul"]
+        return max(op.outputs[0].shape[0] for op in products) // 5
+
+    assert largest_pass(dense_net()) == largest_pass(dense_net(), training=True) == 12
+    assert largest_pass(dense_net(), chunk_size=4) == 4
+    assert largest_pass(dense_net(4, 3, layers.Dropout(0.5))) == 12
+    assert largest_pass(dense_net(4, 3, layers.Lambda(lambda x: x))) == 1
+
+
+class Untamed(layers.Layer):
+    def __init__(self, effect):
+        super().__init__()
+        self.effect, self.count = effect, tf.Variable(0.0, trainable=False)
+
+    def call(self, x):
+        return x + (tf.random.normal(()) if self.effect == "draws" else self.count.assign_add(1.0))
+
+
+@pytest.mark.parametrize(
+    ("effect", "message"), [("draws", "keras.random"), ("assigns", "add_weight")]
+)
+def test_effects_that_a_second_draw_cannot_repeat_are_refused(effect, message):
+    with pytest.raises(ValueError, match=rf"(?s){message}.*num_samples=1"):
+        KernelConvoluted(Untamed(effect), 0.1, 2)(tf.ones((2, 1)), training=True)
+    assert KernelConvoluted(Untamed(effect), 0.1, 1)(tf.ones((2, 1)), training=True).shape == (2, 1)
+
+
+def test_classes_are_not_averaged():
+    layer = KernelConvoluted(layers.Lambda(lambda x: ops.argmax(x, -1)), 0.1)
+    with pytest.raises(ValueError, match="mean of two classes"):
+        layer(tf.eye(3))
 
 
 def test_stateless_call_reaches_every_draw():
@@ -249,16 +299,53 @@ def test_token_ids_are_never_perturbed():
     np.testing.assert_allclose(model(x), model.base(x), atol=1e-6)
 
 
-def test_warns_only_when_the_dtype_would_lose_the_noise(recwarn):
+class Residual(keras.Model):
+    """Adds its input to a later layer's output, so both need one dtype."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = layers.Dense(1, kernel_initializer="zeros")
+        self.second = layers.Dense(1)
+        self.centre = layers.Rescaling(1.0, -200.0)
+
+    def call(self, x):
+        return self.centre(x + self.second(self.first(x)))
+
+
+def centred():
+    less_200 = keras.initializers.Constant(-200)
+    return layers.Dense(1, kernel_initializer="ones", bias_initializer=less_200)
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        centred,
+        lambda: keras.Sequential(
+            [keras.Input((1,)), layers.Flatten(), centred(), layers.Identity()]
+        ),
+        lambda: keras.Sequential([layers.Rescaling(1.0), centred()]),
+        Residual,
+    ],
+    ids=["layer", "model", "unbuilt", "subclassed"],
+)
+def test_noise_survives_16_bit_layers(make, policy):
+    keras.mixed_precision.set_global_policy(policy)
+    base, x = make(), np.full((4000, 1), 200, "float32")
+    y = KernelConvoluted(base, 0.02)(x, training=True)
+    assert_mean(np.float64(y) ** 2, 0.02**2, slack=0)
+    assert y.dtype == base(x).dtype
+    assert {layer.dtype_policy.name for layer in all_layers(base)} == {policy}
+
+
+def test_only_the_layers_up_to_the_first_kernel_leave_16_bits():
     keras.mixed_precision.set_global_policy("mixed_bfloat16")
-    x = np.full((2, 8, 8, 3), 0.5, "float32")
-    protected = kcm.KCM(kcm.applications.small((8, 8, 3)), 0.002)
-    assert not np.array_equal(protected(x, training=True), protected(x, training=True))
-    KernelConvoluted(layers.Dense(2), 0.5)(x)
-    assert not [w for w in recwarn if "round away" in str(w.message)]
-    for scale, inputs in (0.001, x), (0.5, 200 * x):
-        with pytest.warns(UserWarning, match="bfloat16.*round away"):
-            KernelConvoluted(layers.Dense(2), scale)(inputs)
+    layer = KernelConvoluted(dense_net(), 0.1)
+    layer.build((None, 4))
+    traced = graph(lambda x: layer(x, training=True)).get_concrete_function(tf.ones((5, 4)))
+    products = [op for op in traced.graph.get_operations() if op.type == "MatMul"]
+    assert [op.outputs[0].dtype for op in products] == [tf.float32, tf.bfloat16]
 
 
 @pytest.mark.parametrize(
@@ -280,13 +367,78 @@ def test_bad_options(options, message):
         kcm.KCM(dense_net(), **{"noise": 0.1, **options})
 
 
-def test_fixed_offsets_need_one_size():
-    layer = KernelConvoluted(layers.Identity(), 0.1)
-    with pytest.raises(ValueError, match="inference='random'"):
-        layer(keras.Input((None, 2)))
+def test_fixed_offsets_repeat_over_examples_of_another_size():
+    layer = KernelConvoluted(layers.Identity(), 0.1, inference_samples=1)
     layer(tf.zeros((1, 3, 2)))
-    with pytest.raises(ValueError, match="inference='random'"):
-        layer(tf.zeros((1, 1, 2)))
+    (tile,) = layer.get_weights()[0]
+    for steps in (1, 8):
+        expected = -np.tile(tile, (3, 1))[:steps]
+        np.testing.assert_array_equal(layer(tf.zeros((2, steps, 2))), [expected] * 2)
+
+
+def test_a_scale_for_each_position_waits_for_the_size():
+    base = keras.Sequential([keras.Input((None, 1)), layers.Identity()])
+    model = kcm.KCM(base, kcm.noise.Empirical([[[1.0], [2.0]]]))
+    np.testing.assert_array_equal(model(np.zeros((1, 2, 1))), [[[-1], [-2]]])
+    with pytest.raises(ValueError, match="does not broadcast"):
+        model(np.zeros((1, 3, 1)))
+
+
+def image_beside_a_sequence():
+    image, sequence = keras.Input((2, 2, 3)), keras.Input((2, 1))
+    outputs = [layers.Identity()(image), layers.Masking()(sequence)]
+    return keras.Model([image, sequence], outputs)
+
+
+class ImageBesideASequence(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.masking = layers.Masking()
+
+    def call(self, inputs):
+        return [inputs[0], self.masking(inputs[1])]
+
+
+@pytest.mark.parametrize("make", [image_beside_a_sequence, ImageBesideASequence])
+def test_only_the_input_that_is_masked_has_padding(make):
+    x = [tf.zeros((3000, 2, 2, 3)), tf.tile([[[1.0], [0.0]]], (3000, 1, 1))]
+    image, sequence = kcm.KCM(make(), 0.5)(x, training=True)
+    assert_mean(image**2, 0.25)
+    assert_mean((sequence[:, 0] - 1) ** 2, 0.25)
+    np.testing.assert_array_equal(sequence[:, 1], 0)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda: [layers.Discretization([0.5]), layers.Embedding(2, 2)],
+        lambda: [layers.Dense(2), layers.Lambda(lambda x: ops.cast(x, "int32")), layers.Hashing(3)],
+        lambda: [layers.Lambda(lambda x: ops.argmax(x, -1)), layers.Embedding(3, 2)],
+    ],
+    ids=["buckets", "after-a-kernel", "argmax"],
+)
+def test_quantities_that_become_indices_take_noise(steps):
+    base = keras.Sequential([keras.Input((3,)), *steps()])
+    assert kcm.KCM(base, 0.1, mixup=1.0).built
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda: tf.Variable(0.1),
+        lambda: keras.Variable(0.1),
+        lambda: kcm.noise.Laplace([tf.Variable(0.1)] * 4),
+        lambda: tfp.distributions.Normal(0.0, tf.Variable(0.1)),
+    ],
+)
+def test_a_variable_is_refused_as_a_scale(noise):
+    with pytest.raises(TypeError, match="neither learned nor scheduled"):
+        kcm.KCM(dense_net(), noise())
+
+
+def test_a_noise_cannot_be_changed_in_place():
+    with pytest.raises(AttributeError, match="new noise"):
+        kcm.KCM(dense_net(), 0.1).noise.scale = 0.2
 
 
 def test_keras_2_model_is_refused():

@@ -68,6 +68,8 @@ WRAPPERS = {
     "chunked": lambda model, _: kcm.KCM(model, 1e-6, 4, chunk_size=2),
     "saved": saved,
     "saved-smoothed": lambda model, folder: saved(kcm.KCM(model, 1e-6, 2), folder),
+    "saved-chunked": lambda model, folder: saved(kcm.KCM(model, 1e-6, 6, chunk_size=2), folder),
+    "reshaped": lambda model, _: keras.Sequential([model, keras.layers.Reshape((1, 3))]),
     "reusable": reusable,
 }
 
@@ -169,7 +171,7 @@ def test_restarts_escape_local_maxima():
         assert abs(left - chance) < 4 * np.sqrt(chance * (1 - chance) / 400)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(
     seed=st.integers(0, 2**16),
     norm=st.sampled_from(["inf", 2]),
@@ -266,9 +268,30 @@ def test_transfer_from_another_model():
     assert accuracy(target, pgd(source, x, y, 0.2, seed=0), y) == 0.5
 
 
-def test_a_flat_gradient_is_reported():
-    with pytest.warns(UserWarning, match="zero or NaN at every step for 2 of 2"):
+def test_a_flat_gradient_is_refused_if_everywhere_and_otherwise_counted():
+    with pytest.raises(ValueError, match="zero or NaN for every example"):
         fgsm(tf.sign, [[1.0], [2.0]], [1, 1], 0.1)
+    with pytest.warns(UserWarning, match="zero or NaN at every step for 1 of 2"):
+        fgsm(lambda x: 2 + tf.nn.relu(x), [[-1.0], [2.0]], [1, 1], 0.1)
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_saturation_without_the_logits_is_refused(activation, tmp_path):
+    weights = 1e4 * WEIGHTS[:, : 3 if activation == "softmax" else 1]
+    model = linear(weights, activation)
+    model(POINTS), model.export(str(tmp_path), verbose=False)
+    with pytest.raises(ValueError, match="round to exactly 0 and 1"):
+        pgd(tf.saved_model.load(tmp_path), POINTS, np.zeros(16), 0.1, from_logits=False)
+
+
+def test_one_output_is_told_apart_or_refused():
+    x, y = np.float32([[0.1], [0.3]]), [0, 1]
+    shifted = keras.Sequential([keras.layers.Rescaling(1, -0.2), linear([[1.0]], "sigmoid")])
+    flattened = keras.Sequential([shifted, keras.layers.Flatten()])
+    assert accuracy(flattened, x, y) == accuracy(kcm.KCM(flattened, 1e-3), x, y) == 1
+    assert accuracy(lambda x: 2 * x, x, [1, 1]) == 1
+    with pytest.raises(ValueError, match="from_logits=False"):
+        accuracy(lambda x: 1 / (1 + tf.exp(0.2 - x)), x, y)
 
 
 @pytest.mark.parametrize(

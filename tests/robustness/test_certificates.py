@@ -1,5 +1,6 @@
 """Certificates against published values, SciPy, and the exact geometry of linear classifiers."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -131,3 +132,20 @@ def test_bad_input_is_refused(change, message):
     arguments = {"model": signed_distance, "x": POINTS, "noise": 0.25, "num_samples": 10}
     with pytest.raises(ValueError, match=message):
         certify(**{**arguments, **change})
+
+
+def test_a_base_that_declares_bytes_votes_in_floats(tmp_path):
+    base = keras.Sequential([keras.Input((1,), dtype="uint8"), keras.layers.Rescaling(1.0, -0.1)])
+    x = np.zeros((1, 1), "uint8")
+    found = certify(kcm.KCM(base, 0.2), x, num_samples=4000, from_logits=True, seed=0)
+    share = stats.norm.cdf(0.5)
+    assert abs(found.votes[0] / 4000 - share) < 5 * np.sqrt(share * (1 - share) / 4000)
+    kcm.export_model(base, tmp_path, verbose=False)
+    with pytest.raises(ValueError, match="round the noise away"):
+        certify(tf.saved_model.load(tmp_path), x, noise=0.2)
+
+
+def test_segmentation_is_refused():
+    model = keras.Sequential([keras.Input((4, 4, 3)), keras.layers.Conv2D(2, 1)])
+    with pytest.raises(ValueError, match=r"\(4, 4, 2\).*segmentation"):
+        certify(model, np.zeros((1, 4, 4, 3)), noise=0.1)

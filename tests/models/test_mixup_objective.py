@@ -5,15 +5,19 @@ import tensorflow as tf
 from keras import layers, losses, ops
 
 import keras_kcm as kcm
-from keras_kcm.layers.mixup import Pairing
-from tests.helpers import assert_same_weights, dense_net, sparse_loss, table
+from keras_kcm.layers.pairing import Pairing
+from tests.helpers import dense_net, sparse_loss, table
 
 
 class KnownMixup(kcm.layers.Mixup):
     """Lambda is 0.3, and each row's partner is the next."""
 
-    def _pair(self, rows):
-        return Pairing((tf.range(rows) + 1) % rows, tf.fill([rows], 0.3))
+    def pair(self, rows):
+        return Pairing(
+            (tf.range(rows) + 1) % rows,
+            tf.fill([rows], 0.3),
+            tf.random.stateless_uniform([rows], (0, 0)) < 0.3,
+        )
 
 
 def blend(x):
@@ -119,19 +123,6 @@ def test_mixed_loss_is_the_blend_of_two_stock_losses(loss, y, outputs, weighted)
     assert actual == pytest.approx(float(expected), rel=1e-5)
 
 
-@pytest.mark.parametrize("options", [{"mixup": 1.0}, {"noise": 0.1, "num_samples": 3}])
-@pytest.mark.parametrize(
-    ("bias", "activation", "loss", "label"),
-    [([60.0, 0.0], "softmax", "sparse_categorical", 1), ([60.0], "sigmoid", "binary", 0)],
-)
-def test_saturated_outputs_keep_their_gradient(options, bias, activation, loss, label):
-    base = keras.Sequential([constant(bias), layers.Activation(activation)])
-    model = kcm.KCM(base, **options)
-    model.compile("sgd", f"{loss}_crossentropy")
-    assert model.train_on_batch(np.eye(2, 1), np.full(2, label)) == pytest.approx(60, rel=1e-5)
-    assert base.get_weights()[1][0] == pytest.approx(59.99)
-
-
 def test_padded_timesteps_are_neither_mixed_nor_scored():
     base = keras.Sequential(
         [keras.Input((2, 1)), layers.Masking(), layers.Dense(1, kernel_initializer="ones")]
@@ -180,85 +171,6 @@ def test_class_indices_are_refused_as_mixed_labels():
         first_loss(dense_net(), sparse_loss(), *table(), mix="labels")
 
 
-def test_with_neither_it_trains_as_the_base():
-    def run(wrap):
-        base = dense_net(
-            4, 3, layers.BatchNormalization(), layers.Dropout(0.2, seed=1), kernel_regularizer="l2"
-        )
-        model = wrap(base)
-        model.compile("adam", sparse_loss(), metrics=["accuracy"])
-        options = {"validation_split": 0.2, "shuffle": False, "verbose": 0}
-        history = model.fit(*table(20), batch_size=5, epochs=2, **options).history
-        return base, history, model.evaluate(*table(), verbose=0)
-
-    plain, wrapped = run(lambda base: base), run(kcm.KCM)
-    assert_same_weights(plain[0], wrapped[0])
-    assert plain[1].keys() == wrapped[1].keys()
-    np.testing.assert_allclose([*plain[1].values()], [*wrapped[1].values()], atol=1e-6)
-    np.testing.assert_allclose(plain[2], wrapped[2], atol=1e-6)
-
-
-@keras.saving.register_keras_serializable(package="tests")
-class Subclassed(keras.Model):
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.hidden, self.head = layers.Dense(16, "relu"), layers.Dense(3)
-
-    def call(self, x):
-        return self.head(self.hidden(x))
-
-
-@pytest.mark.parametrize(
-    "make", [Subclassed, lambda: keras.Sequential([layers.Dense(16, "relu"), layers.Dense(3)])]
-)
-def test_an_unbuilt_base_learns_from_tf_data_and_reloads(make, tmp_path):
-    x, y = table(61)
-    x += 4 * np.eye(3, 4, dtype="float32")[y]
-    model = kcm.KCM(make(), 0.1, 3, mixup=0.4, gradient_samples=1)
-    model.compile(
-        keras.optimizers.Adam(0.05), sparse_loss(), metrics=["accuracy"], steps_per_execution=3
-    )
-    data = tf.data.Dataset.from_tensor_slices((x, y)).batch(10)  # The last batch has one row.
-    best = keras.callbacks.ModelCheckpoint(tmp_path / "model.keras")
-    history = model.fit(data, epochs=5, validation_data=data, callbacks=[best], verbose=0).history
-    assert history["val_accuracy"][-1] > 0.9
-    loaded = keras.saving.load_model(tmp_path / "model.keras")
-    for each in model, loaded:  # The optimiser and both random streams carry on alike.
-        each.train_on_batch(x, y)
-    assert_same_weights(model, loaded)
-
-
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-def test_mixed_precision_trains(policy):
-    keras.mixed_precision.set_global_policy(policy)
-    base = dense_net()
-    keras.mixed_precision.set_global_policy("float32")
-    model, before = kcm.KCM(base, 0.3, 2, mixup=1.0), base.get_weights()[0]
-    model.compile("adam", sparse_loss())
-    assert np.isfinite(model.fit(*table(), batch_size=2, verbose=0).history["loss"][0])
-    assert not np.array_equal(before, base.get_weights()[0])
-    assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer) == ("_f" in policy)
-
-
-def test_a_custom_training_step_is_not_dropped_silently():
-    class Custom(Subclassed):
-        def train_step(self, data):
-            return {}
-
-    with pytest.warns(UserWarning, match="train_step"):
-        kcm.KCM(Custom(), 0.1)
-
-
-def test_a_compiled_base_does_not_hide_the_logs():
-    base, (x, y) = dense_net(), table()
-    base.compile("sgd", sparse_loss(), metrics=["accuracy"])
-    model = kcm.KCM(base, 1e-6)
-    model.compile("sgd", sparse_loss(), metrics=["accuracy"])
-    np.testing.assert_allclose(
-        model.evaluate(x, y, verbose=0), base.evaluate(x, y, verbose=0), atol=1e-5
-    )
-
-
 def test_a_loss_over_the_whole_batch_is_mixed_on_average():
     y = np.arange(4000) % 2 * np.arange(1, 4001) / 4000
     base = keras.Sequential([keras.Input((1,)), layers.Dense(1, kernel_initializer="ones")])
@@ -273,3 +185,111 @@ def test_lists_serve_for_dict_outputs():
     base = keras.Model(inputs, {"a": layers.Dense(1)(inputs), "b": layers.Dense(1)(inputs)})
     by_key = first_loss(base, {"a": "mse", "b": "mae"}, x, {"a": y, "b": -y})
     assert first_loss(base, ["mse", "mae"], x, [y, -y]) == pytest.approx(by_key)
+
+
+def pinball(y, f):
+    return ops.maximum(0.9 * (y - f), 0.1 * (f - y))
+
+
+def ranking(y, f):
+    return ops.mean(
+        ops.cast(y > ops.transpose(y), "float32") * ops.softplus(ops.transpose(f) - f), 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("loss", "y", "outputs", "expected"),
+    [
+        (pinball, RNG.normal(size=6), 1, "labels"),
+        (lambda y, f: ops.mean(pinball(y, f)), RNG.normal(size=(6, 1)), 1, "labels"),
+        ("mae", RNG.integers(0, 9, (6, 2)), 2, "labels"),
+        ("categorical_hinge", np.eye(3)[[0, 1, 2, 2, 1, 0]], 3, "labels"),
+        (ranking, RNG.normal(size=(6, 1)), 1, "losses"),
+        (losses.Circle(gamma=1), np.arange(6) // 2, 1, "losses"),
+        (sparse_loss(), np.arange(6) % 3, 3, "losses"),
+    ],
+    ids=["pinball", "one-number", "counts", "one-hot", "ranking", "circle", "sparse"],
+)
+def test_what_auto_mixes(loss, y, outputs, expected):
+    base, x = dense_net(4, outputs), table(6)[0]
+    function = losses.get(loss)
+    y_pred = base(blend(x))
+    shaped = np.float32(y if isinstance(loss, keras.Loss) else y.reshape(6, -1))
+
+    def stock(labels):
+        return float(np.mean(function(tf.constant(labels), y_pred)))
+
+    candidates = {"losses": 0.7 * stock(shaped) + 0.3 * stock(np.roll(shaped, -1, 0))}
+    candidates["labels"] = stock(blend(shaped))
+    assert abs(candidates["losses"] - candidates["labels"]) > 1e-3
+    assert first_loss(base, loss, x, y, "auto") == pytest.approx(candidates[expected], rel=1e-5)
+
+
+def test_a_quantile_is_not_inflated():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4096, 1))
+    y = x + 0.1 * rng.normal(size=x.shape)
+    base = keras.Sequential([keras.Input((1,)), layers.Dense(1, kernel_initializer="ones")])
+    model = kcm.KCM(base, mixup=1.0)
+    model.compile(keras.optimizers.SGD(0.05), pinball)
+    model.fit(x, y, batch_size=512, epochs=25, verbose=0)
+    # The blend of two errors has the deviation 0.1 * sqrt(lambda**2 + (1 - lambda)**2).
+    assert base.get_weights()[1][0] == pytest.approx(0.103, abs=0.015)
+
+
+def test_a_loss_sees_batches_of_the_given_size():
+    sizes = set()
+
+    def loss(y, f):
+        sizes.update([y.shape[0], f.shape[0]])
+        return losses.sparse_categorical_crossentropy(y, f, from_logits=True)
+
+    first_loss(dense_net(), loss, *table(12), "auto", batch_size=6)
+    assert sizes == {6}
+
+
+def test_a_black_pixel_is_not_padding():
+    image, sequence = keras.Input((1, 1, 1)), keras.Input((1, 1))
+    outputs = [layers.Flatten()(image), layers.GlobalAveragePooling1D()(layers.Masking()(sequence))]
+    x, y = [np.arange(2.0).reshape(2, 1, 1, 1), np.ones((2, 1, 1))], [np.zeros(2), np.ones(2)]
+    loss = first_loss(keras.Model([image, sequence], outputs), ["mse"] * 2, x, y)
+    assert loss == pytest.approx((0.3**2 + 0.7**2) / 2)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("mix", ["losses", "labels"])
+def test_a_partners_padding_is_no_label_where_the_mask_is_lost(mix):
+    base = keras.Sequential(
+        [keras.Input((None, 1)), layers.Masking(), layers.Lambda(lambda x: 0 * x)]
+    )
+    x, y = np.array([[[1.0], [2]], [[3], [0]]]), np.array([[[0.0], [1]], [[0], [99]]])
+    weight = np.array([[1.0, 1], [1, 0]])
+    assert first_loss(base, "mse", x, y, mix, sample_weight=weight) == pytest.approx(1 / 4)
+
+
+def test_a_subclass_may_add_to_the_mixed_loss():
+    class Penalised(kcm.KCM):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+            return super().compute_loss(x, y, y_pred, sample_weight) + 5
+
+    base, (x, y) = dense_net(kernel_regularizer="l2"), table()
+    model = Penalised(base, mixup=KnownMixup())
+    model.compile(keras.optimizers.SGD(0.0), sparse_loss())
+    expected = first_loss(base, sparse_loss(), x, y) + 5
+    assert model.train_on_batch(x, y) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_subclass_that_reads_the_labels_gets_mixed_ones(compiled):
+    class Own(kcm.KCM):
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            if compiled:
+                return super().compute_loss(x, 1.0 * y, y_pred)
+            return ops.mean(ops.abs(y - y_pred[:, 0]))
+
+    y = np.float32(np.arange(4000) % 2)
+    base = keras.Sequential([keras.Input((1,)), layers.Dense(1, kernel_initializer="ones")])
+    model = Own(base, mixup=KnownMixup(mix="losses"))
+    model.compile(keras.optimizers.SGD(0.0), "mae" if compiled else None)
+    error = 0.4 * np.sqrt(0.21 / 4000)
+    assert abs(model.train_on_batch(y, y) - (0.7 * 0.3 + 0.3 * 0.7)) < 5 * error

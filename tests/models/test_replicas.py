@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_kcm as kcm
-from tests.helpers import assert_mean, assert_same_weights, dense_net, sparse_loss, table
+from tests.helpers import assert_mean, assert_same_weights, dense_net, graph, sparse_loss, table
 
 
 def test_replicas_draw_their_own_noise_lambdas_and_partners(mirrored):
@@ -18,7 +18,7 @@ def test_replicas_draw_their_own_noise_lambdas_and_partners(mirrored):
     def draw():
         return smoothed(tf.zeros((4000, 1)), training=True), mixup(tf.eye(30), training=True)
 
-    outputs = tf.function(lambda: mirrored.run(draw))()
+    outputs = graph(lambda: mirrored.run(draw))()
     (noise0, mixed0), (noise1, mixed1) = mirrored.experimental_local_results(outputs)
     assert_mean(noise1.numpy() ** 2, 0.25**2)
     assert_mean(noise0.numpy() * noise1.numpy(), 0)
@@ -57,7 +57,7 @@ def test_two_replicas_match_one_device(mirrored, rows, synchronized, reduction):
     np.testing.assert_allclose(one[3], two[3], atol=1e-5)
 
 
-@pytest.mark.parametrize("synchronized", [False, True])
+@pytest.mark.parametrize("synchronized", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_subsampled_chunked_training_with_an_empty_replica(mirrored, synchronized, tmp_path):
     x, y = table(9)
     with mirrored.scope():
@@ -88,3 +88,38 @@ def test_loss_is_scaled_as_keras_scales_it(mirrored):
     plain, wrapped = run(lambda base: base), run(kcm.KCM)
     assert_same_weights(plain[0], wrapped[0])
     np.testing.assert_allclose(plain[1], wrapped[1], atol=1e-6)
+
+
+def linear_model(strategy, optimizer, **options):
+    with strategy.scope():
+        dense = layers.Dense(1, kernel_initializer="ones", **options)
+        model = kcm.KCM(keras.Sequential([keras.Input((1,)), dense]), **options)
+        model.compile(optimizer(), "mse")
+    return model
+
+
+@pytest.mark.parametrize("clipping", [{}, {"clipvalue": 1.0}])
+@pytest.mark.parametrize("replica", [0, 1])
+def test_an_overflow_on_any_replica_skips_the_step(mirrored, replica, clipping):
+    model = linear_model(mirrored, lambda: keras.optimizers.SGD(**clipping), dtype="mixed_float16")
+    y = np.ones((2, 1))
+    y[replica] = 1000
+    model.fit(np.ones((2, 1)), y, shuffle=False, verbose=0)
+    assert [w.item() for w in model.get_weights()] == [1, 0]
+    assert model.optimizer.dynamic_scale == 2**14
+
+
+@pytest.mark.parametrize("clipping", ["global_clipnorm", "clipnorm", "clipvalue"])
+def test_gradients_are_clipped_as_on_one_device(mirrored, clipping):
+    def step(strategy):
+        model = linear_model(strategy, lambda: keras.optimizers.SGD(1.0, **{clipping: 0.5}))
+        model.fit(np.array([[1.0], [2]]), np.array([9.0, 5]), shuffle=False, verbose=0)
+        return model
+
+    assert_same_weights(step(tf.distribute.get_strategy()), step(mirrored))
+
+
+def test_gradient_accumulation_is_refused_with_its_cause(mirrored):
+    model = linear_model(mirrored, lambda: keras.optimizers.SGD(gradient_accumulation_steps=2))
+    with pytest.raises(ValueError, match="`gradient_accumulation_steps` on several replicas"):
+        model.fit(np.ones((2, 1)), np.ones(2), verbose=0)

@@ -1,0 +1,72 @@
+"""Softmax and sigmoid outputs in log space, where a confident one keeps its gradient.
+
+For both, `log p = z - s`, with `z` the logits and `s` the log-normaliser: `logsumexp(z)` over the
+class axes, or `softplus(z)`. The logits of the mean of several draws are then
+
+    log mean(p) - log mean(exp(-s)),
+
+which is `z` itself when the draws agree.
+"""
+
+from typing import TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from keras_kcm._core.keras_internals import get_logits, with_logits
+from keras_kcm.layers.dataflow import Dataflow
+
+# The axes of a softmax, counted from the end. A sigmoid has none.
+ClassAxes: TypeAlias = tuple[int, ...]
+_LOG_OF_ZERO = -1e30  # Minus infinity would make differences NaN.
+
+
+def log_terms(logits: tf.Tensor, axes: ClassAxes) -> list[tf.Tensor]:
+    """`log p` and `-s`, the two quantities whose exponentials are averaged."""
+    if axes:
+        terms = [logits - (normaliser := log_sum(logits, axes)), -normaliser]
+    else:
+        terms = [-tf.nn.softplus(-logits), -tf.nn.softplus(logits)]
+    return [tf.maximum(term, _LOG_OF_ZERO) for term in terms]
+
+
+def log_sum(x: tf.Tensor, axes: ClassAxes) -> tf.Tensor:
+    """`logsumexp` with the axes kept, from operations that LiteRT and ONNX have."""
+    largest = tf.stop_gradient(tf.reduce_max(x, axes, keepdims=True))
+    return largest + tf.math.log(tf.reduce_sum(tf.exp(x - largest), axes, keepdims=True))
+
+
+def averaged(mean: tf.Tensor, logits: tf.Tensor, axes: ClassAxes) -> tf.Tensor:
+    """Marks a mean of probabilities with its logits, for losses and for an outer average."""
+    mean.class_axes = axes
+    return with_logits(mean, logits)
+
+
+def traced_class_axes(flow: Dataflow, output: tf.Tensor) -> ClassAxes | None:
+    """Keras attaches logits without naming the activation, so it is tried on mild ones."""
+    logits = get_logits(output)
+    if logits is None or hasattr(output, "class_axes"):
+        return getattr(output, "class_axes", None)
+    shape = [size or 2 for size in logits.shape]
+    trial = tf.cast(np.random.default_rng(0).uniform(-1, 1, shape), logits.dtype)
+    return _best_fit(trial, flow.between(logits, output)(trial))
+
+
+def class_axes(output: tf.Tensor) -> ClassAxes:
+    """For an output with logits, of a layer that could not be traced on its own."""
+    if hasattr(output, "class_axes"):
+        return output.class_axes
+    if tf.is_symbolic_tensor(output):
+        return () if output.op.type == "Sigmoid" else (-1,)
+    return _best_fit(get_logits(output), output)
+
+
+def _best_fit(logits: tf.Tensor, probabilities: tf.Tensor) -> ClassAxes:
+    logits, probabilities = (tf.cast(x, tf.float32) for x in (logits, probabilities))
+    every = tuple(range(-1, -len(logits.shape) - 1, -1))
+
+    def error(axes: ClassAxes) -> float:
+        fitted = tf.exp(log_terms(logits, axes)[0])
+        return float(tf.reduce_sum(tf.abs(fitted - probabilities)))
+
+    return min([*((axis,) for axis in every), (), every], key=error)

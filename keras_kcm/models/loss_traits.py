@@ -1,0 +1,81 @@
+"""What Mixup has to know of a compiled loss."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_kcm._core.keras_internals import ThrowawayScope
+from keras_kcm._core.types import Tensors
+
+# Keras's losses on class indices, as classes and as functions.
+_SPARSE = {
+    "CTC",
+    "CategoricalGeneralizedCrossEntropy",
+    "Circle",
+    "SparseCategoricalCrossentropy",
+    "SparseCategoricalFocalCrossentropy",
+    "categorical_generalized_cross_entropy",
+    "circle",
+    "ctc",
+    "sparse_categorical_crossentropy",
+    "sparse_categorical_focal_crossentropy",
+}
+_HINGES = {"Hinge", "SquaredHinge", "hinge", "squared_hinge"}
+_TRIAL_ROWS = 6
+
+
+def _is_one_of(loss: keras.Loss, names: set[str]) -> bool:
+    known = [getattr(keras.losses, name) for name in names if hasattr(keras.losses, name)]
+    classes = tuple(entry for entry in known if isinstance(entry, type))
+    return isinstance(loss, classes) or any(getattr(loss, "fn", None) is entry for entry in known)
+
+
+def is_sparse(loss: keras.Loss) -> bool:
+    return _is_one_of(loss, _SPARSE)
+
+
+def guesses_signs(loss: keras.Loss) -> bool:
+    """Whether it turns labels of 0 and 1 into -1 and +1, but only if the batch has no others."""
+    return _is_one_of(loss, _HINGES)
+
+
+def unreduced(loss: keras.Loss, y: Tensors, y_pred: Tensors) -> tf.Tensor | None:
+    """The values that the loss would reduce; None if it gives one number for the whole batch."""
+    y, y_pred = keras.tree.map_structure(lambda x: _as_read(x, loss.dtype), (y, y_pred))
+    try:
+        with ThrowawayScope():
+            values = tf.convert_to_tensor(loss.call(y, y_pred))
+    except NotImplementedError:  # It overrides `__call__`.
+        return None
+    return values if values.shape.rank else None
+
+
+def _as_read(x: tf.Tensor, dtype: str) -> tf.Tensor:
+    return x if x.dtype == tf.string else tf.cast(x, dtype)
+
+
+def compares_rows(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> bool:
+    """Whether one row's label bears on what another row's prediction costs.
+
+    The loss is tried on made-up batches of the same shapes. If it is a sum over rows, changing the
+    labels of one half and the predictions of the other has the sum of the two effects.
+    """
+    rng, rows = np.random.default_rng(0), y.shape[0] or _TRIAL_ROWS
+    first_half = np.arange(rows) < rows // 2
+
+    def pair(like: tf.Tensor, changing: np.ndarray, binary: bool) -> list[tf.Tensor]:
+        before, other = rng.uniform(0.1, 0.9, (2, rows, *[size or 3 for size in like.shape[1:]]))
+        after = np.where(changing.reshape(-1, *[1] * (before.ndim - 1)), other, before)
+        return [tf.constant(np.round(x) if binary else x, loss.dtype) for x in (before, after)]
+
+    with tf.init_scope(), ThrowawayScope():
+        for _ in range(4):
+            labels, outputs = pair(y, first_half, True), pair(y_pred, ~first_half, False)
+            try:
+                costs = np.array([[np.sum(loss(a, b)) for b in outputs] for a in labels], float)
+            except Exception:  # The user's code, on values that it was not made for.
+                return False
+            interaction = costs[0, 0] - costs[0, 1] - costs[1, 0] + costs[1, 1]
+            if abs(interaction) > 1e-5 * np.abs(costs).max():
+                return True
+    return False

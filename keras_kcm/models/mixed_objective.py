@@ -1,0 +1,164 @@
+"""Mixup's objective, from the user's own loss on batches of the size that `fit` gave."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+
+from keras_kcm._core.keras_internals import ThrowawayScope, get_mask
+from keras_kcm._core.types import Tensors
+from keras_kcm.layers import Mixup
+from keras_kcm.layers.padding import Padding
+from keras_kcm.layers.pairing import Pairing, as_float, to_rank
+from keras_kcm.models import loss_traits
+
+
+class MixedBatch:
+    """Mixes one batch: first its inputs, then the loss of each output.
+
+    `compute_loss` is handed `stand_ins` for the labels and weights. They are right on average for
+    any code that reads them. The compiled losses, which `loss` intercepts, get the exact objective.
+    """
+
+    def __init__(self, mixup: Mixup, rows: tf.Tensor) -> None:
+        self._mixup, self._pairing = mixup, mixup.pair(rows)
+        self._padded: list[tf.Tensor] = []  # For each padded input, `(rows, steps)`.
+        self._originals: list[tuple[tf.Tensor, tf.Tensor]] = []
+
+    def inputs(self, x: Tensors, paddings: Sequence[Padding | None]) -> Tensors:
+        """Timesteps that are padding in either row stay as they are."""
+
+        def mix(part: tf.Tensor | None, padding: Padding | None) -> tf.Tensor | None:
+            if part is None:
+                return None
+            part = as_float(part)
+            if padding is None:
+                return self._pairing.mix(part)
+            padded = padding.of(part)
+            if len(padded.shape) > 2:
+                self._padded.append(tf.reduce_all(padded, range(2, len(padded.shape))))
+            either = padded | self._pairing.partner_of(padded)
+            return tf.where(either, part, self._pairing.mix(part))
+
+        return keras.tree.pack_sequence_as(x, list(map(mix, keras.tree.flatten(x), paddings)))
+
+    def stand_ins(
+        self, y: Tensors, y_pred: Tensors, weight: Tensors, has_loss: bool
+    ) -> tuple[Tensors, Tensors]:
+        """Labels and weights that are blended, or the partner's with probability lambda."""
+        labels, outputs = keras.tree.flatten(y), keras.tree.flatten(y_pred)
+        alike = len(labels) == len(outputs) and all(map(_has_shape_of, labels, outputs))
+        blends = alike and (self._mode == "labels" or (self._mode == "auto" and not has_loss))
+        if self._mode == "labels" and not (alike or has_loss):
+            raise ValueError(_not_blendable(y, y_pred))
+
+        def stand_in(x: tf.Tensor | None) -> tf.Tensor | None:
+            if x is None:
+                return None
+            mixed = self._pairing.mix(x) if blends else self._pairing.swap(x)
+            self._originals.append((mixed, x))
+            return mixed
+
+        return keras.tree.map_structure(stand_in, (y, weight))
+
+    def loss(
+        self, loss: keras.Loss, y: Tensors, y_pred: Tensors, weight: tf.Tensor | None
+    ) -> tf.Tensor:
+        """The mixed loss of one output."""
+        known = {id(mixed): original for mixed, original in self._originals}
+        given = [x for x in keras.tree.flatten((y, weight)) if x is not None]
+        if not all(id(x) in known for x in given):  # `compute_loss` made these from the stand-ins.
+            return loss(y, y_pred, weight)
+        y, weight = keras.tree.map_structure(lambda x: known.get(id(x)), (y, weight))
+
+        values = loss_traits.unreduced(loss, y, y_pred)
+        pairing = dataclasses.replace(self._pairing, absent=self._absent(y, y_pred, values))
+        if self._blends(loss, y, y_pred):
+            y = as_float(y)
+            if loss_traits.guesses_signs(loss):
+                y = tf.where(tf.reduce_all((y == 0) | (y == 1)), 2 * y - 1, y)
+            y, weight = pairing.blend(y, weight)
+            return loss(y, y_pred, weight)
+        if values is None:  # It cannot weigh rows. For a mean over rows, this is right on average.
+            return loss(keras.tree.map_structure(pairing.swap, y), y_pred, pairing.swap(weight))
+        return _weighted_losses(loss, y, y_pred, weight, values, pairing)
+
+    @property
+    def _mode(self) -> str:
+        return (
+            "losses" if self._mixup.num_classes and self._mixup.mix == "auto" else self._mixup.mix
+        )
+
+    def _blends(self, loss: keras.Loss, y: Tensors, y_pred: Tensors) -> bool:
+        if self._mode == "losses":
+            return False
+        indices = loss_traits.is_sparse(loss) or self._mixup.num_classes
+        possible = _has_shape_of(y, y_pred) and not indices
+        if self._mode == "labels" and not possible:
+            raise ValueError(_not_blendable(y, y_pred))
+        return possible and (
+            self._mode == "labels" or not loss_traits.compares_rows(loss, y, y_pred)
+        )
+
+    def _absent(self, y: Tensors, y_pred: Tensors, values: tf.Tensor | None) -> tf.Tensor | None:
+        """For an output with a label at each timestep, where the partner is padding."""
+        dense = isinstance(y, tf.Tensor) and isinstance(y_pred, tf.Tensor)
+        if not dense or (values is not None and len(values.shape) < 2) or len(y.shape) < 2:
+            return None
+        if (mask := get_mask(y_pred)) is not None:
+            fits = len(mask.shape) > 1 and y.shape[: len(mask.shape)].is_compatible_with(mask.shape)
+            return self._pairing.partner_of(~tf.cast(mask, tf.bool)) if fits else None
+        # Some versions of Keras drop the mask after an RNN, so the inputs of that length decide.
+        steps, found = tf.shape(y)[1], []
+        for padded in self._padded if len(y_pred.shape) > 2 else ():
+            if padded.shape[1:].is_compatible_with(y.shape[1:2]):
+                fitted = tf.pad(padded, [[0, 0], [0, steps]])[:, :steps]
+                found.append(fitted & (tf.shape(padded)[1] == steps))
+        return self._pairing.partner_of(tf.reduce_any(found, 0)) if found else None
+
+
+def _weighted_losses(
+    loss: keras.Loss,
+    y: Tensors,
+    y_pred: Tensors,
+    weight: tf.Tensor | None,
+    values: tf.Tensor,
+    pairing: Pairing,
+) -> tf.Tensor:
+    """`(1 - lambda) w loss(y) + lambda w' loss(y')`, with one call of the loss for each term."""
+    divides_by_weight = loss.reduction == "mean_with_sample_weight"
+    if weight is None:
+        weight = tf.ones_like(values if divides_by_weight else pairing.share)
+        other = weight = tf.cast(weight, tf.float32)
+    else:
+        weight = tf.cast(weight, tf.float32)
+        other = pairing.partner_of(weight)
+    rank = max(len(values.shape), len(weight.shape))
+    share = to_rank(pairing.share, rank)
+    weight, other = (1 - share) * to_rank(weight, rank), share * to_rank(other, rank)
+
+    with ThrowawayScope():  # A loss with a state of its own moves it once.
+        partners = loss(keras.tree.map_structure(pairing.partner_of, y), y_pred, other)
+    own = loss(y, y_pred, weight)
+    if not divides_by_weight:
+        return own + partners
+    part = tf.math.divide_no_nan(tf.reduce_sum(other), tf.reduce_sum(weight + other))
+    return own + tf.cast(part, own.dtype) * (partners - own)
+
+
+def _has_shape_of(y: Tensors, y_pred: Tensors) -> bool:
+    """Whether `y` is numbers in the shape of `y_pred`, up to a last axis of 1."""
+    if not (isinstance(y, tf.Tensor) and isinstance(y_pred, tf.Tensor)) or y.dtype == tf.string:
+        return False
+    low, high = sorted((y.shape[1:], y_pred.shape[1:]), key=len)
+    return low.is_compatible_with(high[:-1] if len(high) > len(low) and high[-1] == 1 else high)
+
+
+def _not_blendable(y: Tensors, y_pred: Tensors) -> str:
+    labels, outputs = ([x.shape for x in keras.tree.flatten(part)] for part in (y, y_pred))
+    return (
+        f"`mix='labels'` got class indices, or labels of shape {labels} for outputs of shape "
+        f"{outputs}. Halfway between class 0 and class 2 is not class 1. One-hot encode them, or "
+        "leave `mix` at 'auto'."
+    )
