@@ -1,43 +1,29 @@
-"""Validation of the arguments that several regression modules share."""
-
-import math
-import numbers
-from typing import Any
+"""The checks that are particular to regression."""
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from keras_kcm._core import arguments
 
 # Beyond this, rounding in a kernel matrix outweighs the eigenvalues that the steps resolve.
 MAX_STEPS = 10**15
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def is_auto(value: Any) -> bool:
+def is_auto(value: object) -> bool:
     """Whether `value` is the string "auto"; safe for arrays."""
     return isinstance(value, str) and value == "auto"
 
 
-def positive(name: str, value: Any) -> float:
-    """Returns `value` as a float, if it is finite and above zero."""
-    if not _is_number(value) or not 0 < value < math.inf:
-        raise ValueError(f"`{name}` must be a finite number above 0, got {value!r}.")
-    return float(value)
+def count(name: str, value: object, minimum: int = 1, maximum: int = MAX_STEPS) -> int:
+    """As `arguments.count`, but a whole float such as `1e12` passes."""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)
+    return arguments.count(name, value, minimum=minimum, maximum=maximum)
 
 
-def count(name: str, value: Any, minimum: int = 1, maximum: int = MAX_STEPS) -> int:
-    """Returns `value` as an int. Whole floats such as `1e12` pass."""
-    if not _is_number(value) or not minimum <= value <= maximum or value != int(value):
-        raise ValueError(
-            f"`{name}` must be a whole number from {minimum} to {maximum:,}, got {value!r}."
-        )
-    return int(value)
-
-
-def decay(value: Any) -> float:
+def decay(value: float) -> float:
     """Returns a weight decay as a float."""
-    if not _is_number(value) or not 0 <= value < 1:
+    if not arguments.is_real(value) or not 0 <= value < 1:
         raise ValueError(
             f"`weight_decay` must be at least 0 and below 1, got {value!r}. It is the share of "
             "the weights removed at each step; for a ridge penalty, pass penalty * step_size."
@@ -45,7 +31,7 @@ def decay(value: Any) -> float:
     return float(value)
 
 
-def finite_array(name: str, value: Any) -> np.ndarray:
+def finite_array(name: str, value: ArrayLike) -> np.ndarray:
     """Returns `value` as a float64 array without NaN or infinities."""
     if np.iscomplexobj(value):
         raise ValueError(f"`{name}` must be real, got complex numbers.")

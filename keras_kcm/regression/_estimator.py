@@ -1,15 +1,21 @@
 """The scikit-learn estimator."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
+from tqdm import tqdm
 
+from keras_kcm._core import arguments
+from keras_kcm._core.progress import progress
 from keras_kcm.noise.config import as_noise
 from keras_kcm.regression import _checks
 from keras_kcm.regression._folds import held_out_folds, row_groups
@@ -17,7 +23,6 @@ from keras_kcm.regression._kernels import Kernel, Matern
 from keras_kcm.regression._layer import KernelExpansion
 from keras_kcm.regression._likelihood import likely_kernels
 from keras_kcm.regression._memory import SOLVERS, Limits, plan
-from keras_kcm.regression._progress import Progress
 from keras_kcm.regression._search import Search
 from keras_kcm.regression._smoothing import smoothed
 from keras_kcm.regression._training import Fit, Training
@@ -60,7 +65,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         tolerance: The `residual_` at which Lanczos stops. "auto" is 1e-8 for given `num_steps`;
             otherwise 3% of the held-out error, kept between 1e-5 and 5e-3.
         max_products: The most Lanczos steps; the budget may allow fewer.
-        verbose: Show progress on standard error. "auto" does once a fit has run ten seconds.
+        verbose: Show a progress bar once the fit has run for a few seconds.
         random_state: Fixes held-out rows, subsets, centres and draws.
 
     Attributes:
@@ -95,8 +100,8 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         num_centers: int | None = None,
         tolerance: float | str = "auto",
         max_products: int = 2000,
-        verbose: bool | str = "auto",
-        random_state: Any = 0,
+        verbose: bool = True,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.kernel = kernel
         self.noise = noise
@@ -113,11 +118,11 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.verbose = verbose
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> "SmoothedKernelRegressor":
+    def fit(self, X: ArrayLike, y: ArrayLike) -> "SmoothedKernelRegressor":
         """Chooses whatever is "auto", then descends on all rows."""
         self.__dict__.pop("_weights", None)  # A failed refit must not leave half of an old model.
-        with Progress(self.verbose) as progress:
-            training = self._training(progress)
+        with progress(None, "Fitting", " passes", bool(self.verbose)) as bar:
+            training = self._training(bar)
             x, y = self._prepare(X, y)
             rng = np.random.default_rng(training.seed)
             groups = row_groups(x, y)
@@ -126,21 +131,19 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
             kernel, search = self.kernel, Search(training, x, y, groups)
             if not isinstance(kernel, Kernel):
-                progress.stage("Fitting length scales")
+                _begin_stage(bar, "Fitting length scales")
                 distinct = np.unique(groups, return_index=True)[1]
-                kernel = search.choose_kernel(
-                    likely_kernels(x[distinct], y[distinct], rng, progress)
-                )
-            progress.stage("Choosing the noise")
+                kernel = search.choose_kernel(likely_kernels(x[distinct], y[distinct], rng, bar))
+            _begin_stage(bar, "Choosing the noise")
             noise = (
                 search.choose_noise(kernel) if _checks.is_auto(self.noise) else as_noise(self.noise)
             )
 
-            progress.stage(f"Solving ({route.solver})")
+            _begin_stage(bar, f"Solving ({route.solver})")
             self.kernel_, self.noise_, self.solver_ = kernel, noise, route.solver
             smooth = smoothed(kernel, noise, training.num_samples, seed=training.seed)
-            self._smoothed = smooth._frozen(x.shape[1])
-            self._record(training.run(self._smoothed._form(x.shape[1]), x, y, folds, route))
+            self._smoothed = smooth.frozen(x.shape[1])
+            self._record(training.run(self._smoothed.form(x.shape[1]), x, y, folds, route))
         if not self.converged_:
             warnings.warn(
                 f"The solver stopped short of its tolerance after {self.num_products_} products, "
@@ -151,11 +154,11 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             )
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """Returns float64 predictions, `(n,)` or `(n, T)` like `y`, a block at a time."""
         check_is_fitted(self)
         x = validate_data(self, X, dtype=np.float64, reset=False)
-        form = self._smoothed._form(x.shape[1])
+        form = self._smoothed.form(x.shape[1])
         outputs = form.expand((x - self._offset) / self._scale, self.centers_, self._weights)
         return (outputs + self._intercept).reshape(len(x), *self.dual_coef_.shape[1:])
 
@@ -167,8 +170,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         The model contains `centers_`, which are training rows.
         """
         check_is_fitted(self)
-        if dtype not in ("float32", "float64"):
-            raise ValueError(f"`dtype` must be 'float32' or 'float64', got {dtype!r}.")
+        arguments.choice("dtype", dtype, ("float32", "float64"))
         num_targets = self.dual_coef_.shape[1] if self.dual_coef_.ndim == 2 else None
         layer = KernelExpansion(self._smoothed, len(self.centers_), num_targets, dtype=dtype)
         inputs = keras.Input((self.n_features_in_,), dtype=dtype, name="features")
@@ -179,7 +181,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         model(self._offset[None])  # Keras refuses to export a model to ONNX until it has run.
         return model
 
-    def plot_validation_path(self, ax: Any = None) -> Any:
+    def plot_validation_path(self, ax: Axes | None = None) -> Axes:
         """Draws held-out error against stopping time and returns the Matplotlib axes."""
         check_is_fitted(self)
         path = self.validation_path_
@@ -200,40 +202,38 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_weights")
 
-    def _training(self, progress: Progress) -> Training:
+    def _training(self, bar: tqdm) -> Training:
         """Validates the constructor's arguments."""
 
-        def given(name: str, check: Any, *bounds: int) -> Any:
+        def given(name: str, check: Callable[..., float], *bounds: int) -> Any:
             value = getattr(self, name)
             return None if _checks.is_auto(value) else check(name, value, *bounds)
 
-        if self.solver not in SOLVERS:
-            raise ValueError(f"`solver` must be one of {SOLVERS}, got {self.solver!r}.")
-        if self.standardize not in (True, False):
-            raise ValueError(f"`standardize` must be True or False, got {self.standardize!r}.")
+        arguments.choice("solver", self.solver, SOLVERS)
+        arguments.boolean("standardize", self.standardize)
         # Whatever "auto" picks can be smoothed if and only if these stand-ins can.
         kernel: Any = Matern() if _checks.is_auto(self.kernel) else self.kernel
         smoothed(kernel, None if _checks.is_auto(self.noise) else self.noise, self.num_samples)
         limits = Limits(
             self.solver,
-            _checks.positive("memory_budget", self.memory_budget),
+            arguments.positive("memory_budget", self.memory_budget),
             _checks.count("max_products", self.max_products),
             None if self.num_centers is None else _checks.count("num_centers", self.num_centers),
         )
         return Training(
             num_steps=given("num_steps", _checks.count, 0),
-            step_size=given("step_size", _checks.positive),
+            step_size=given("step_size", arguments.positive),
             weight_decay=_checks.decay(self.weight_decay),
             num_samples=self.num_samples,
-            tolerance=given("tolerance", _checks.positive),
+            tolerance=given("tolerance", arguments.positive),
             limits=limits,
             seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
-            progress=progress,
+            progress=bar,
         )
 
-    def _prepare(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _prepare(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Validates the data and returns it in fitted units, with targets in columns."""
-        x, y = validate_data(
+        x, targets = validate_data(
             self, X, y, dtype=np.float64, order="C", multi_output=True, y_numeric=True
         )
         if len(x) < 2 and any(map(_checks.is_auto, (self.kernel, self.noise, self.num_steps))):
@@ -241,10 +241,10 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 "Nothing can be chosen from 1 sample. Pass more rows, or give `kernel`, `noise` "
                 "and `num_steps`."
             )
-        if hasattr(y, "toarray"):
+        if hasattr(targets, "toarray"):
             raise TypeError("Sparse `y` is not supported. Pass `y.toarray()`.")
-        self._target_shape = y.shape[1:]
-        y = np.ascontiguousarray(_checks.finite_array("y", y).reshape(len(y), -1))
+        self._target_shape = targets.shape[1:]
+        y = np.ascontiguousarray(_checks.finite_array("y", targets).reshape(len(x), -1))
         x, self._offset, self._scale = _standardize(x, self.standardize)
         y, self._intercept, self._target_scale = _standardize(y, self.standardize)
         return x, y
@@ -260,6 +260,12 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.num_steps_, self.validation_path_ = fit.stop.num_steps, fit.stop.path
         self.converged_, self.residual_ = fit.stop.converged, fit.stop.residual
         self._weights = fit.weights * self._target_scale
+
+
+def _begin_stage(bar: tqdm, name: str) -> None:
+    bar.set_description(name, refresh=False)
+    bar.set_postfix_str("", refresh=False)
+    bar.update()
 
 
 def _standardize(table: np.ndarray, enabled: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

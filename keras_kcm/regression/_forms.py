@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +15,11 @@ _BATCH_ENTRIES = 2**17
 _COMPILE_ABOVE = 2**23  # Evaluations in a job from which XLA repays its compile time.
 
 
-def fold(combine: Callable[..., Any], term: Callable[[Any], Any], count: Any) -> tf.Tensor:
+def fold(
+    combine: Callable[..., tf.Tensor],
+    term: Callable[[int | tf.Tensor], tf.Tensor],
+    count: int | tf.Tensor,
+) -> tf.Tensor:
     """Combines `term(0), ..., term(count - 1)`, holding one term at a time, in a graph too."""
     first = term(0)
     if isinstance(count, int) and count == 1:
@@ -46,7 +50,9 @@ class Form(abc.ABC):
         """Whether a job of this many entries should go through XLA."""
         return entries * self.cost > _COMPILE_ABOVE
 
-    def matrix(self, x1: Any, x2: Any, compiled: bool | None = None) -> tf.Tensor:
+    def matrix(
+        self, x1: np.ndarray | tf.Tensor, x2: np.ndarray | tf.Tensor, compiled: bool | None = None
+    ) -> tf.Tensor:
         """The whole `(n1, n2)` matrix, assembled from blocks."""
         if compiled is None:
             compiled = self.worth_compiling(len(x1) * len(x2))
@@ -72,7 +78,7 @@ class Form(abc.ABC):
         return max(float(tf.reduce_max(self.block(rows, rows))) for rows in chunks)
 
 
-def tiles(array: Any, size: int = TILE) -> list[tf.Tensor]:
+def tiles(array: np.ndarray | tf.Tensor, size: int = TILE) -> list[tf.Tensor]:
     """Splits the rows into tensors of at most `size`; no rows give one empty tensor."""
     return [tf.constant(array[start : start + size]) for start in range(0, len(array) or 1, size)]
 
@@ -82,7 +88,13 @@ def pad_rows(x: tf.Tensor, size: int) -> tf.Tensor:
     return x if len(x) == size else tf.gather(x, np.minimum(np.arange(size), len(x) - 1))
 
 
-def _run(function: Any, x1: tf.Tensor, x2: tf.Tensor, compiled: bool, *arguments: Any) -> tf.Tensor:
+def _run(
+    function: tf.types.experimental.PolymorphicFunction,
+    x1: tf.Tensor,
+    x2: tf.Tensor,
+    compiled: bool,
+    *arguments: object,
+) -> tf.Tensor:
     # XLA compiles once for each shape, so it only ever sees full tiles.
     if not compiled or 8 * len(x1) * len(x2) < TILE**2:
         return function.python_function(x1, x2, *arguments)
@@ -93,9 +105,9 @@ def _run(function: Any, x1: tf.Tensor, x2: tf.Tensor, compiled: bool, *arguments
 class Terms(NamedTuple):
     """The M terms of a `Mixture`."""
 
-    weights: Any  # (M,)
-    inverse_scales: Any  # (M, D)
-    table_index: Any  # (M, D) for products, else (M, 1)
+    weights: np.ndarray | tf.Tensor  # (M,)
+    inverse_scales: np.ndarray | tf.Tensor  # (M, D)
+    table_index: np.ndarray | tf.Tensor  # (M, D) for products, else (M, 1)
 
 
 @tf.function(jit_compile=True, autograph=False)
@@ -110,17 +122,17 @@ def _mixture(
         count = -(-count // batch)
         terms = Terms(*(_in_groups(part, count, batch) for part in terms))
 
-    def term(index: Any) -> tf.Tensor:
+    def term(index: int | tf.Tensor) -> tf.Tensor:
         weights, scales, table_index = (tf.gather(part, index) for part in terms)
 
-        def shape(squared: tf.Tensor, feature: Any) -> tf.Tensor:
+        def shape(squared: tf.Tensor, feature: int | tf.Tensor) -> tf.Tensor:
             if isinstance(profile, Tables):
                 return look_up(
                     profile, _per_block(tf.gather(table_index, feature, axis=-1)), squared
                 )
             return closed_form(profile, squared)
 
-        def factor(feature: Any) -> tf.Tensor:
+        def factor(feature: int | tf.Tensor) -> tf.Tensor:
             difference = tf.expand_dims(x1[:, feature], 1) - x2[:, feature]
             return shape(
                 tf.square(difference * _per_block(tf.gather(scales, feature, axis=-1))), feature
@@ -213,7 +225,7 @@ class Average(Form):
         step1, step2 = (tf.maximum(TILE // tf.maximum(n, 1), 1) for n in (n1, n2))
         groups1, groups2 = (num_offsets - 1) // step1 + 1, (num_offsets - 1) // step2 + 1
 
-        def term(index: Any) -> tf.Tensor:
+        def term(index: int | tf.Tensor) -> tf.Tensor:
             a = offsets[index // groups2 * step1 :][:step1]
             b = offsets[index % groups2 * step2 :][:step2]
             values = self.base.block(

@@ -8,7 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
+from keras_kcm._core import arguments
 from keras_kcm.regression import _checks
 from keras_kcm.regression._forms import TILE, Form, Tangent
 from keras_kcm.regression._quadrature import MAX_SHAPE, Variance, matern_form
@@ -34,17 +36,19 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def _build(self, num_features: int) -> Form: ...
 
-    def _form(self, num_features: int) -> Form:
+    def form(self, num_features: int) -> Form:
         forms = vars(self).setdefault("_forms", {})
         if num_features not in forms:
             forms[num_features] = self._build(num_features)
         return forms[num_features]
 
-    def _frozen(self, num_features: int) -> "Kernel":
-        """An equal kernel whose config does not rely on a random generator."""
+    def frozen(self, num_features: int) -> "Kernel":
+        # An equal kernel whose config does not rely on a random generator.
         return self
 
-    def __call__(self, x1: Any, x2: Any = None) -> Any:
+    def __call__(
+        self, x1: ArrayLike | tf.Tensor, x2: ArrayLike | tf.Tensor | None = None
+    ) -> np.ndarray | tf.Tensor:
         """Returns the float64 matrix of kernel values.
 
         Shapes: `(n1, D)` and `(n2, D)` give `(n1, n2)`; `x2` defaults to `x1`. Arrays give an
@@ -53,25 +57,25 @@ class Kernel(abc.ABC):
         """
         x2 = x1 if x2 is None else x2
         as_tensor = tf.is_tensor(x1) or tf.is_tensor(x2)
-        x1, x2 = _rows("x1", x1), _rows("x2", x2)
-        if x1.shape[1] != x2.shape[1]:
+        left, right = _rows("x1", x1), _rows("x2", x2)
+        if left.shape[1] != right.shape[1]:
             raise ValueError(
-                f"`x1` has {x1.shape[1]} features and `x2` has {x2.shape[1]}; they must match."
+                f"`x1` has {left.shape[1]} features and `x2` has {right.shape[1]}; they must match."
             )
-        form = self._form(x1.shape[1])
+        form = self.form(left.shape[1])
         scale = math.exp(form.log_scale)
         if as_tensor:
-            return scale * form.block(tf.convert_to_tensor(x1), tf.convert_to_tensor(x2))
-        entries = len(x1) * len(x2)
+            return scale * form.block(tf.convert_to_tensor(left), tf.convert_to_tensor(right))
+        entries = len(left) * len(right)
         if entries > _MAX_ENTRIES:
             raise ValueError(
-                f"A {len(x1):,} x {len(x2):,} kernel matrix needs {entries / 2**27:.0f} GiB; the "
-                "limit is 16 GiB. Call the kernel on blocks of rows, or fit a "
+                f"A {len(left):,} x {len(right):,} kernel matrix needs {entries / 2**27:.0f} GiB; "
+                "the limit is 16 GiB. Call the kernel on blocks of rows, or fit a "
                 "`SmoothedKernelRegressor`, which does so."
             )
-        result = np.empty((len(x1), len(x2)))
-        for start in range(0, len(x1) if entries else 0, TILE):
-            panel = form.matrix(x1[start : start + TILE], x2, form.worth_compiling(entries))
+        result = np.empty((len(left), len(right)))
+        for start in range(0, len(left) if entries else 0, TILE):
+            panel = form.matrix(left[start : start + TILE], right, form.worth_compiling(entries))
             np.multiply(panel.numpy(), scale, out=result[start : start + TILE])
         return result
 
@@ -87,11 +91,11 @@ class Kernel(abc.ABC):
         return hash((type(self), repr(self.get_config())))
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())
-        return f"{type(self).__name__}({arguments})"
+        values = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())
+        return f"{type(self).__name__}({values})"
 
 
-def _rows(name: str, x: Any) -> Any:
+def _rows(name: str, x: ArrayLike | tf.Tensor) -> tf.Tensor:
     x = tf.cast(x, tf.float64) if tf.is_tensor(x) else _checks.finite_array(name, x)
     if len(x.shape) != 2 or not x.shape[1]:
         raise ValueError(
@@ -104,7 +108,7 @@ def _rows(name: str, x: Any) -> Any:
 class ScaledKernel(Kernel):
     """A kernel that divides each feature by a length scale."""
 
-    def __init__(self, length_scale: Any = 1.0) -> None:
+    def __init__(self, length_scale: ArrayLike = 1.0) -> None:
         try:
             scale = np.array(length_scale, np.float64)
         except (TypeError, ValueError):
@@ -124,7 +128,7 @@ class ScaledKernel(Kernel):
     def get_config(self) -> dict[str, Any]:
         return {"length_scale": self._length_scale.tolist()}
 
-    def _inverse_scales(self, num_features: int) -> np.ndarray:
+    def inverse_scales(self, num_features: int) -> np.ndarray:
         return 1 / _checks.per_feature("`length_scale`", self._length_scale, num_features)
 
 
@@ -135,11 +139,11 @@ class StationaryKernel(ScaledKernel):
     _per_feature = False
 
     def _build(self, num_features: int) -> Form:
-        return self._smoothed_form(Variance(math.inf, 0.0, False), np.zeros(num_features))
+        return self.smoothed_form(Variance(math.inf, 0.0, False), np.zeros(num_features))
 
-    def _smoothed_form(self, noise: Variance, noise_scales: np.ndarray) -> Form:
+    def smoothed_form(self, noise: Variance, noise_scales: np.ndarray) -> Form:
         variance = Variance(self._nu, 1.0, self._per_feature)
-        return matern_form(variance, self._inverse_scales(len(noise_scales)), noise, noise_scales)
+        return matern_form(variance, self.inverse_scales(len(noise_scales)), noise, noise_scales)
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")
@@ -154,7 +158,7 @@ class RBF(StationaryKernel):
 
 
 class _OrderedKernel(StationaryKernel):
-    def __init__(self, length_scale: Any = 1.0, nu: float = 1.5) -> None:
+    def __init__(self, length_scale: ArrayLike = 1.0, nu: float = 1.5) -> None:
         super().__init__(length_scale)
         if not isinstance(nu, numbers.Real) or not (0 < float(nu) <= MAX_SHAPE or nu == math.inf):
             raise ValueError(
@@ -212,9 +216,9 @@ class NeuralTangent(ScaledKernel):
     array([[4.    , 0.6366]])
     """
 
-    def __init__(self, length_scale: Any = 1.0, bias: float = 1.0) -> None:
+    def __init__(self, length_scale: ArrayLike = 1.0, bias: float = 1.0) -> None:
         super().__init__(length_scale)
-        self._bias = 0.0 if bias == 0 else _checks.positive("bias", bias)
+        self._bias = 0.0 if bias == 0 else arguments.positive("bias", bias)
 
     @property
     def bias(self) -> float:
@@ -225,4 +229,4 @@ class NeuralTangent(ScaledKernel):
         return {**super().get_config(), "bias": self._bias}
 
     def _build(self, num_features: int) -> Form:
-        return Tangent(self._inverse_scales(num_features), self._bias)
+        return Tangent(self.inverse_scales(num_features), self._bias)

@@ -39,14 +39,14 @@ class KernelExpansion(keras.layers.Layer):
         self.intercept = weight("intercept", width)
         self.input_spec = keras.InputSpec(ndim=2, axes={-1: num_features})
         with tf.init_scope():
-            self.kernel._form(self.centers.shape[1])
+            self.kernel.form(self.centers.shape[1])
 
-    def call(self, inputs: Any) -> tf.Tensor:
-        form = self.kernel._form(self.centers.shape[1])
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        form = self.kernel.form(self.centers.shape[1])
         x = (tf.cast(inputs, tf.float64) - self.offset) / self.scale
         centers, coefficients = map(tf.convert_to_tensor, (self.centers, self.coefficients))
 
-        def term(index: Any) -> tf.Tensor:
+        def term(index: int | tf.Tensor) -> tf.Tensor:
             part = slice(index * _CHUNK, (index + 1) * _CHUNK)
             return tf.matmul(form.block(x, centers[part]), coefficients[part])
 

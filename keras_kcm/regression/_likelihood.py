@@ -6,11 +6,11 @@ one large block, and unlike a random subset it sees the data at their true densi
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from scipy.optimize import minimize
+from tqdm import tqdm
 
 from keras_kcm.regression._kernels import RBF, Kernel, Matern
 from keras_kcm.regression._profiles import (
@@ -19,7 +19,6 @@ from keras_kcm.regression._profiles import (
     closed_form_slope,
     squared_distances,
 )
-from keras_kcm.regression._progress import Progress
 
 _BLOCK = 384
 # With many rows, covering the data matters more than the size of a block.
@@ -42,7 +41,7 @@ def negative_log_likelihood(
 
 
 @functools.cache
-def _traced(nu: float) -> Any:
+def _traced(nu: float) -> tf.types.experimental.PolymorphicFunction:
     """One graph for each order, whatever the shapes."""
     specs = [tf.TensorSpec([None] * rank, tf.float64) for rank in (1, 3, 3)]
     graph = tf.function(lambda *arguments: _evaluate(nu, *arguments), autograph=False)
@@ -99,7 +98,7 @@ def _revived(parameters: np.ndarray) -> np.ndarray:
 
 
 def likely_kernels(
-    x: np.ndarray, y: np.ndarray, rng: np.random.Generator, progress: Progress
+    x: np.ndarray, y: np.ndarray, rng: np.random.Generator, progress: tqdm
 ) -> list[Kernel]:
     """The most likely kernel of order 1/2, 3/2, 5/2 or infinity, and a close runner-up if any.
 
@@ -117,7 +116,7 @@ def likely_kernels(
         precision = 1 / (_PRIOR_WIDTH**2 * rows.size)
 
         def objective(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-            progress.advance()
+            progress.update()
             value, gradient = negative_log_likelihood(parameters, blocks, targets, nu)
             if not math.isfinite(value):  # The factorisation failed; the search backs off.
                 return 1e3, np.zeros_like(parameters)

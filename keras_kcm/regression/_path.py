@@ -90,7 +90,9 @@ def _follow(
         allowed = np.clip(0.03 * relative, tolerance or 1e-5, tolerance or 5e-3)
         resolved = residuals <= allowed
         best = _earliest_best(errors)
-        system.progress.note(f"{steps[best]:.2g} steps, residual {residuals[best]:.1e}")
+        system.progress.set_postfix_str(
+            f"{steps[best]:.2g} steps, residual {residuals[best]:.1e}", refresh=False
+        )
         if rounding[best] > allowed[best] / 2:
             return None
         if resolved[best]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +15,7 @@ _KNOTS = (1 - np.cos(np.linspace(0, np.pi, 6))) / 2
 _TO_POWERS = np.linalg.inv(np.vander(_KNOTS))
 
 
-def squared_distances(x1: tf.Tensor, x2: tf.Tensor, scales: Any = 1.0) -> tf.Tensor:
+def squared_distances(x1: tf.Tensor, x2: tf.Tensor, scales: float | tf.Tensor = 1.0) -> tf.Tensor:
     """`(..., n1, D), (..., n2, D) -> (..., n1, n2)`, after multiplying features by `scales`."""
     origin = tf.reduce_mean(x2, -2, keepdims=True)
     x1, x2 = (x1 - origin) * scales, (x2 - origin) * scales
@@ -57,10 +57,10 @@ def closed_form_slope(nu: float, squared: tf.Tensor, value: tf.Tensor) -> tf.Ten
 class Tables(NamedTuple):
     """Piecewise polynomials in `log1p(squared / floor)`, stored end to end."""
 
-    coefficients: Any  # (6, cells), highest power first
-    floors: Any  # (tables,)
-    starts: Any  # (tables,)
-    lengths: Any  # (tables,); the last cell of each is zero
+    coefficients: np.ndarray | tf.Tensor  # (6, cells), highest power first
+    floors: np.ndarray | tf.Tensor  # (tables,)
+    starts: np.ndarray | tf.Tensor  # (tables,)
+    lengths: np.ndarray | tf.Tensor  # (tables,); the last cell of each is zero
 
 
 def tabulate(mixtures: Iterable[tuple[np.ndarray, np.ndarray]]) -> Tables:

@@ -38,7 +38,7 @@ class Search:
             training, x, y = self._training, self._subset, self._targets
             limits = Limits("auto", training.limits.memory_budget, _PRODUCTS, None)
             route = plan(limits, x.shape, y.shape[1], list(map(len, self._folds)))
-            form = kernel._form(x.shape[1])
+            form = kernel.form(x.shape[1])
             descent = training.descent(form, self._x)
             # Only the full matrix knows the stability limit, so the search stays below it.
             safe = descent._replace(
@@ -69,7 +69,7 @@ class Search:
         has_limit = isinstance(kernel, StationaryKernel)
         if not isinstance(kernel, ScaledKernel) or not (has_limit or num_samples):
             return None
-        inverse_scales = kernel._inverse_scales(self._x.shape[1])
+        inverse_scales = kernel.inverse_scales(self._x.shape[1])
         active = inverse_scales > 0
         z = self._x[np.ix_(self._order, active)] * inverse_scales[active]
         spacing = _spacing(z[:_ROWS])

@@ -22,7 +22,7 @@ def smoothed(
     """Returns `K_S(x, x') = E kernel(x + e, x' + e')` for independent draws `e`, `e'` of `noise`.
 
     This is equation (3) of Ding et al.'s slides. It is not normalised: `K_S(x, x)` is below
-    `kernel(x, x)`. Unlike the slides, the default is the limit of infinitely many draws, since
+    `kernel(x, x)`. Unlike theirs, the default is the limit of infinitely many draws, since
     the finite sum has mean `(1 - 1/N) K_S + K / N` and in many dimensions the second term wins.
 
     Args:
@@ -93,14 +93,14 @@ class SmoothedKernel(Kernel):
         difference = _difference(self._noise)
         if self._num_samples is None and difference and isinstance(self._kernel, StationaryKernel):
             scales = _checks.per_feature("The noise's `scale`", self._noise.scale, num_features)
-            return self._kernel._smoothed_form(difference, scales)
-        return Average(self._kernel._form(num_features), self._offsets(num_features))
+            return self._kernel.smoothed_form(difference, scales)
+        return Average(self._kernel.form(num_features), self._offsets(num_features))
 
-    def _frozen(self, num_features: int) -> Kernel:
-        noise, form = self._noise, self._form(num_features)
+    def frozen(self, num_features: int) -> Kernel:
+        noise, form = self._noise, self.form(num_features)
         if isinstance(form, Average):
             noise = noises.Empirical(form.offsets)
-        return SmoothedKernel(self._kernel._frozen(num_features), noise, None, 0)
+        return SmoothedKernel(self._kernel.frozen(num_features), noise, None, 0)
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 from scipy.linalg import eigh_tridiagonal
 
+from keras_kcm._core import arguments
 from keras_kcm.regression import _checks
 from keras_kcm.regression._spectrum import Descent, Spectrum
 
@@ -17,7 +18,7 @@ Product = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 _CHUNK = 64  # Basis vectors per tensor: tensors are immutable, so appending copies one chunk.
 
 
-def _times(*matrices: Any) -> Callable[[np.ndarray], np.ndarray]:
+def _times(*matrices: np.ndarray | tf.Tensor) -> Callable[[np.ndarray], np.ndarray]:
     """The map `v -> matrices[0] @ matrices[1] @ ... @ v`."""
 
     def apply(vectors: np.ndarray) -> np.ndarray:
@@ -143,9 +144,9 @@ class Solution:
 
 
 def gradient_descent(
-    product: Callable[[tf.Tensor], Any],
-    targets: Any,
-    num_steps: Any,
+    product: Callable[[tf.Tensor], ArrayLike | tf.Tensor],
+    targets: ArrayLike,
+    num_steps: ArrayLike,
     step_size: float,
     weight_decay: float = 0.0,
     *,
@@ -177,8 +178,8 @@ def gradient_descent(
     steps = np.array([_checks.count("num_steps", t, 0) for t in np.ravel(num_steps).tolist()])
     if not steps.size:
         raise ValueError("`num_steps` is empty. Give at least one stopping time.")
-    descent = Descent(_checks.positive("step_size", step_size), _checks.decay(weight_decay))
-    tolerance = _checks.positive("tolerance", tolerance)
+    descent = Descent(arguments.positive("step_size", step_size), _checks.decay(weight_decay))
+    tolerance = arguments.positive("tolerance", tolerance)
 
     def by_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         columns = tf.constant(rows.T)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
+from tqdm import tqdm
 
 from keras_kcm.regression._forms import TILE, Form
 from keras_kcm.regression._memory import Plan
 from keras_kcm.regression._operators import KernelMatrix, symmetric_product
-from keras_kcm.regression._progress import Progress
 from keras_kcm.regression._solvers import Lanczos, Product, eigen_spectra
 from keras_kcm.regression._spectrum import Descent, Spectrum
 
@@ -29,7 +29,7 @@ class System(abc.ABC):
         y: np.ndarray,
         folds: list[np.ndarray],
         plan: Plan,
-        progress: Progress,
+        progress: tqdm,
     ) -> None:
         self.form, self.x, self.y, self.folds = form, x, y, folds
         self.plan, self.progress = plan, progress
@@ -53,7 +53,7 @@ class System(abc.ABC):
     def _lanczos(self, product: Product, start: np.ndarray) -> Iterator[list[Spectrum]]:
         def counted(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             self.num_products += 1
-            self.progress.advance()
+            self.progress.update()
             return product(vectors)
 
         return Lanczos(counted, start).rounds(self.plan.max_products)
@@ -73,7 +73,7 @@ class EigenSystem(System):
             spectra += eigen_spectra(
                 tf.gather(columns, kept), self.y[kept], tf.gather(columns, self.held_out)
             )
-            self.progress.advance()
+            self.progress.update()
         yield spectra
 
 
@@ -132,7 +132,7 @@ class LowRankSystem(System):
             moment += tf.matmul(features, self.y[first : first + TILE])
             for index, (start, stop) in enumerate(edges):
                 bands[index] += tf.matmul(features[start:stop], features[:stop], transpose_b=True)
-            self.progress.advance()
+            self.progress.update()
         gram = np.zeros((size, size))
         for (start, stop), band in zip(edges, bands, strict=True):
             gram[:stop, start:stop] = band.numpy().T

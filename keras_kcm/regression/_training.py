@@ -5,11 +5,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from keras_kcm.regression._forms import Form
 from keras_kcm.regression._memory import Limits, Plan
 from keras_kcm.regression._path import Stop, follow
-from keras_kcm.regression._progress import Progress
 from keras_kcm.regression._spectrum import Descent
 from keras_kcm.regression._systems import EigenSystem, LanczosSystem, LowRankSystem, System
 
@@ -35,7 +35,7 @@ class Training:
     tolerance: float | None
     limits: Limits
     seed: int
-    progress: Progress
+    progress: tqdm
 
     def descent(self, form: Form, x: np.ndarray) -> Descent:
         """The update for all rows `x`."""

@@ -11,6 +11,7 @@ order of the truth), m `degree`, and `h = n^(-1 / (2 m_f + d))`.
 import dataclasses
 import math
 
+from keras_kcm._core import arguments
 from keras_kcm.noise import Gaussian, Noise, Polynomial, TensorPolynomial
 from keras_kcm.regression import _checks
 
@@ -58,7 +59,7 @@ def low_dimension(
 
     With `decay`, the steps are `(m_f / (2 m_f + d) + 1/2) log(n) / -log(1 - alpha)`.
 
-    Departures: the slides give no formula for the adaptive degree, so the default
+    Departures: Ding et al. give no formula for the adaptive degree, so the default
     `m = D / 2 + log n` is this library's. Their bound on the steps lacks the minus sign. Their
     Gaussian decay names a degree, which is read as m_f. Their decay is kept, though it is n
     times smaller than their own t implies and so regularises far less.
@@ -67,8 +68,8 @@ def low_dimension(
     10000
     """
     n, m_f, d = _problem(num_rows, smoothness, dimension, intrinsic_dimension)
-    nu, gaussian = _checks.positive("nu", nu), _is_gaussian(family)
-    scale = _checks.positive("scale_constant", scale_constant) * n ** (-1 / (2 * m_f + d))
+    nu, gaussian = arguments.positive("nu", nu), _is_gaussian(family)
+    scale = arguments.positive("scale_constant", scale_constant) * n ** (-1 / (2 * m_f + d))
     if gaussian:
         if degree is not None:
             raise ValueError("Gaussian noise has no `degree`. Pass family='polynomial' with it.")
@@ -93,7 +94,7 @@ def mixed_smoothness(
 ) -> Schedule:
     """A schedule for a mixed smooth function, with a `TensorMatern(nu=nu)` kernel.
 
-    The slides give the rate but no schedule, so all of this is this library's heuristic: the
+    Ding et al. give the rate but no schedule, so all of this is this library's heuristic: the
     one-dimensional rule of `low_dimension` in every coordinate. That is `TensorPolynomial` noise
     with `s = h / sqrt(2 m)`, `t = h^-(2 nu + 1)` and `alpha = 0.5 / t`, for d = 1.
 
@@ -101,8 +102,8 @@ def mixed_smoothness(
     100
     """
     n, m_f, d = _problem(num_rows, smoothness, 1, None)
-    m, nu = _degree(degree, 0.5), _checks.positive("nu", nu)
-    scale = _checks.positive("scale_constant", scale_constant) * n ** (-1 / (2 * m_f + 1))
+    m, nu = _degree(degree, 0.5), arguments.positive("nu", nu)
+    scale = arguments.positive("scale_constant", scale_constant) * n ** (-1 / (2 * m_f + 1))
     noise = TensorPolynomial(scale / math.sqrt(2 * m), m)
     return _schedule(noise, n, m_f, d, 2 * nu + 1, steps_constant, 0.5 if decay else 0.0)
 
@@ -131,7 +132,7 @@ def mixed_smoothness_rate(
     Here `a = 2 m_f / (2 m_f + 1)`, and `m0 = nu + 1 / 2` is the order of `TensorMatern`.
     """
     n, m_f, _ = _problem(num_rows, smoothness, dimension, None)
-    order = _checks.positive("nu", nu) + 0.5 + _degree(degree, 0.5)
+    order = arguments.positive("nu", nu) + 0.5 + _degree(degree, 0.5)
     exponent = 2 * m_f / (2 * m_f + 1)
     return _rate(n, exponent, exponent * (dimension - 1 + 1 / (2 * order)))
 
@@ -141,10 +142,10 @@ def _problem(
 ) -> tuple[int, float, float]:
     d = float(_checks.count("dimension", dimension))
     if intrinsic_dimension is not None:
-        d = _checks.positive("intrinsic_dimension", intrinsic_dimension)
+        d = arguments.positive("intrinsic_dimension", intrinsic_dimension)
     if d > dimension:
         raise ValueError(f"`intrinsic_dimension` ({d:g}) cannot exceed `dimension` ({dimension}).")
-    return _checks.count("num_rows", num_rows, 2), _checks.positive("smoothness", smoothness), d
+    return _checks.count("num_rows", num_rows, 2), arguments.positive("smoothness", smoothness), d
 
 
 def _is_gaussian(family: str) -> bool:
@@ -154,7 +155,7 @@ def _is_gaussian(family: str) -> bool:
 
 
 def _degree(degree: float, minimum: float) -> float:
-    if _checks.positive("degree", degree) <= minimum:
+    if arguments.positive("degree", degree) <= minimum:
         raise ValueError(f"The theorem needs a `degree` above {minimum:g}, got {degree!r}.")
     return float(degree)
 
@@ -168,7 +169,7 @@ def _schedule(
     noise: Noise, n: int, m_f: float, d: float, power: float, constant: float, share: float
 ) -> Schedule:
     """Stops at `t = constant h^-power`, or decays by `share / t` until that has converged."""
-    log_steps = math.log(_checks.positive("steps_constant", constant))
+    log_steps = math.log(arguments.positive("steps_constant", constant))
     log_steps += power / (2 * m_f + d) * math.log(n)
     steps, alpha = math.exp(min(max(log_steps, 0), 600)), 0.0
     if share:

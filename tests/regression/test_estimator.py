@@ -95,11 +95,12 @@ def test_a_failed_refit_leaves_no_model():
         model.predict(X)
 
 
-def test_progress_follows_verbose(capsys):
+def test_progress_follows_verbose(capsys, monkeypatch):
+    monkeypatch.setattr("keras_kcm._core.progress._SECONDS_BEFORE_PROGRESS", 0)
     predictions(kernel=RBF(), noise=None, verbose=False)
     assert "pass" not in capsys.readouterr().err
     predictions(kernel=RBF(), noise=None, verbose=True)
-    assert "Solving (eigen)" in capsys.readouterr().err
+    assert " passes" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -103,5 +103,5 @@ def test_a_float32_model_is_differentiable_at_its_training_rows():
 
 
 def test_half_precision_is_refused():
-    with pytest.raises(ValueError, match="'float32' or 'float64'"):
+    with pytest.raises(ValueError, match="'float32', 'float64'"):
         SmoothedKernelRegressor(RBF(), None, 1).fit(X, Y).to_keras("float16")

@@ -62,7 +62,7 @@ def test_equal_rows_far_from_the_origin_give_exactly_one():
 @pytest.mark.parametrize("kernel", [Matern(SCALES), smoothed(Matern(SCALES), 0.1), NeuralTangent()])
 def test_compiled_ragged_blocks_match_eager_ones(kernel):
     x1, x2 = RNG.normal(size=(1030, 5)), RNG.normal(size=(200, 5))
-    compiled = kernel._form(5).matrix(x1, x2, compiled=True) * np.exp(kernel._form(5).log_scale)
+    compiled = kernel.form(5).matrix(x1, x2, compiled=True) * np.exp(kernel.form(5).log_scale)
     np.testing.assert_allclose(compiled[::103], kernel(x1[::103], x2), atol=1e-12)
 
 

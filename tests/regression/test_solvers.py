@@ -61,11 +61,11 @@ def test_stored_and_recomputed_tiles_multiply_like_the_dense_matrix():
     dense = peer.Matern(1.0, nu=1.5)(x)
     for max_tiles, count in [(6, 2), (2, 5)]:
         vectors = np.random.default_rng(0).normal(size=(count, len(x)))
-        matrix = KernelMatrix(Matern()._form(2), x, max_tiles * TILE_BYTES)
+        matrix = KernelMatrix(Matern().form(2), x, max_tiles * TILE_BYTES)
         assert len(matrix._stored) == max_tiles
         np.testing.assert_allclose(matrix(vectors), vectors @ dense, atol=1e-10)
 
-    single = KernelMatrix(Matern()._form(2), x, 2 * TILE_BYTES, "float32")
+    single = KernelMatrix(Matern().form(2), x, 2 * TILE_BYTES, "float32")
     unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     errors = np.linalg.norm(single(unit) - unit @ dense, axis=1)
     assert len(single._stored) == 4 and single.rounding / 20 < errors.mean() < single.rounding
