@@ -112,6 +112,7 @@ class Study:
                 "Repeat its settings, or choose another `out`."
             )
         options = before.get("options", {}) | {"seed": self.seeds[0], "seeds": len(self.seeds)}
+        options["devices"] = self.devices.options
         if "models" in self.options:
             options["models"] = str(Path(self.options["models"]).resolve())
         files.write_json(file, {"format_version": files.FORMAT_VERSION, **now, "options": options})

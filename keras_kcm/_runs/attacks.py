@@ -59,7 +59,8 @@ class Attacks:
     ) -> Json:
         def row(folder: RunFolder, unit: str) -> Json:
             rule = folder.record()["settings"]["rule"]
-            return {"run": str(folder.path), "rule": rule, **self.scores(folder, source, unit)}
+            with folder.blaming_its_model():
+                return {"run": str(folder.path), "rule": rule, **self.scores(folder, source, unit)}
 
         return {
             "format_version": FORMAT_VERSION,

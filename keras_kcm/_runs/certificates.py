@@ -25,14 +25,15 @@ def certify(
         raise UsageError(
             f"{folder.path} was trained without Gaussian noise. Give a Gaussian scale as `noise`."
         )
-    found = robustness.certify(
-        model,
-        x,
-        noise=noise,
-        num_samples=num_samples,
-        failure_probability=failure_probability,
-        seed=seed,
-    )
+    with folder.blaming_its_model():
+        found = robustness.certify(
+            model,
+            x,
+            noise=noise,
+            num_samples=num_samples,
+            failure_probability=failure_probability,
+            seed=seed,
+        )
     radii = [found.scale * multiple for multiple in (0, 0.5, 1, 2, 3)]
     return {
         "format_version": FORMAT_VERSION,

@@ -12,8 +12,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._adapters.outputs import returns_probabilities
 from keras_kcm._core.errors import UsageError
-from keras_kcm._core.keras_internals import all_layers, get_logits
+from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._data.dataset import Dataset
 from keras_kcm._runs.task import Task
 from keras_kcm.layers import inspection
@@ -51,7 +52,9 @@ class OwnModel:
         self._examples = data.train.inputs(slice(8))
         keras.utils.set_random_seed(0)
         self._sample = self.build()
-        self.task = _task(self._call(self._sample), len(data.class_names))
+        self.task = _task(
+            self._sample, self._examples, self._call(self._sample), len(data.class_names)
+        )
         self.fingerprint = self._fingerprint()
 
     def build(self) -> keras.Model:
@@ -150,7 +153,7 @@ def _weighted_layers(model: keras.Model) -> list[keras.Layer]:
     return [layer for layer in all_layers(model) if layer.weights]
 
 
-def _task(outputs: tf.Tensor, num_classes: int) -> Task:
+def _task(model: keras.Model, examples: np.ndarray, outputs: tf.Tensor, num_classes: int) -> Task:
     widths = (1, 2) if num_classes == 2 else (num_classes,)
     shapes = [tuple(y.shape[1:]) for y in keras.tree.flatten(outputs)]
     if keras.tree.is_nested(outputs) or shapes[0] not in [(width,) for width in widths]:
@@ -158,9 +161,13 @@ def _task(outputs: tf.Tensor, num_classes: int) -> Task:
             f"The model's output has shape {shapes[0] if len(shapes) == 1 else shapes}, but the "
             f"data has {num_classes} classes. Give it a single output of one value per class."
         )
-    values = np.asarray(outputs, np.float32)
-    is_softmax = values.min() >= 0 and np.allclose(values.sum(1), 1, atol=0.02)
-    return Task(values.shape[1], logits=not is_softmax and get_logits(outputs) is None)
+    try:
+        return Task(shapes[0][0], logits=not returns_probabilities(model, examples))
+    except ValueError as error:
+        raise UsageError(
+            "Nothing says whether the model returns logits or probabilities. End it in a Dense "
+            "layer, with no activation or with a sigmoid or a softmax."
+        ) from error
 
 
 def _without_incidentals(config: object) -> object:

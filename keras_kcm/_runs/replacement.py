@@ -66,18 +66,19 @@ def _clear(folder: RunFolder, verbose: bool) -> None:
     try:
         folder.record()
     except UsageError:
-        _set_aside(folder, [*folder.files(), *_derived(folder)], verbose)
+        set_aside(folder, [*folder.files(), *_derived(folder)], verbose)
         return
     # An unfinished run has written no model, so one that is there may be the user's.
     strays = [] if folder.finished or not folder.model_file.exists() else [folder.model_file]
-    _set_aside(folder, [*strays, *_derived(folder)], verbose)
+    set_aside(folder, [*strays, *_derived(folder)], verbose)
     with contextlib.suppress(UsageError, FileNotFoundError):
         for file in tensorboard.logs_of(folder.tensorboard_folder, read_json(folder.history_file)):
             file.unlink()
     folder.checkpoint_file.unlink(missing_ok=True)
 
 
-def _set_aside(folder: RunFolder, paths: list[Path], verbose: bool) -> None:
+def set_aside(folder: RunFolder, paths: list[Path], verbose: bool) -> None:
+    """Moves `paths` to a new subfolder, `earlier-N`."""
     if not paths:
         return
     places = (folder.path / f"earlier-{number}" for number in itertools.count(1))

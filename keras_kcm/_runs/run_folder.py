@@ -1,5 +1,6 @@
 """The files of a run."""
 
+import contextlib
 import importlib.metadata
 import json
 import platform
@@ -11,7 +12,7 @@ from typing import TypeAlias
 import keras
 import numpy as np
 
-from keras_kcm._core.errors import UsageError
+from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import Json, read_versioned, replacing, write_json
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.settings import READING, as_stored
@@ -143,6 +144,10 @@ class RunFolder:
             model.save(partial)
         write_json(self.history_file, history)
         write_json(self.result_file, result)
+
+    def blaming_its_model(self) -> contextlib.AbstractContextManager[None]:
+        """If the model is a user's own, what the library refuses to do with it is no bug."""
+        return refusals() if self.record().get("model_fingerprint") else contextlib.nullcontext()
 
     def load_model(self) -> keras.Model:
         if self.successor.finished or (self.record() and not self.finished):

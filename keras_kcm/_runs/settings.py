@@ -154,7 +154,11 @@ class Settings:
 
     alpha: float = option(float, MIXING, "the Beta distribution's parameter", default=1.0)
     mix: str = option(
-        ("losses", "labels"), MIXING, "what is blended", default="losses", in_python=True
+        ("auto", "losses", "labels"),
+        MIXING,
+        "what is blended; auto goes by the labels and the loss",
+        default="auto",
+        in_python=True,
     )
 
     test_size: int | None = option(int, default=None, minimum=1)

@@ -96,6 +96,10 @@ def _fit(
             say(_summary(history[-1], settings.epochs), verbose and log_epochs)
     if devices.is_chief:
         served = _served(run, [w.numpy() for w in best or model.weights])
+        if (
+            place is folder and folder.model_file.exists()
+        ):  # Put there while the run was unfinished.
+            replacement.set_aside(folder, [folder.model_file], verbose)
         place.finish(served, history, _result(run, served, history))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from keras_kcm import _papers
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.progress import say
-from keras_kcm._papers.study import SCALES, Study
+from keras_kcm._papers.study import SCALES, Study, stored_options
 from keras_kcm._runs import devices
 from keras_kcm.cli import parsing, training
 from keras_kcm.cli.report import publish
@@ -37,11 +37,12 @@ def run(args: argparse.Namespace) -> None:
             raise UsageError(f"`{name}` is for the CIFAR experiments. Leave it out.")
     if args.models and args.name != "table2":
         raise UsageError("`models` is for table2. Leave it out.")
-    place = devices.choose(args.strategy if on_cifar else "single", args.cpu_replicas)
-    if place.workers > 1:
-        raise UsageError("Reproductions run on one machine. Unset TF_CONFIG.")
     scale = args.scale or SCALES[0]
     out = parsing.out_folder(args.out, args.name, scale)
+    stored = stored_options(out, args.name).get("devices", {})
+    place = training.choose_devices(args, stored) if on_cifar else devices.choose("single")
+    if place.workers > 1:
+        raise UsageError("Reproductions run on one machine. Unset TF_CONFIG.")
     given = {name: getattr(args, name) for name in ("scale", "seed", "seeds", "epochs", "data")}
     if args.name == "table2":
         given["models"] = args.models or (None if args.out else Path("runs", f"table1-{scale}"))

@@ -6,6 +6,7 @@ from keras_kcm._core import files
 from keras_kcm._core.files import Json
 from keras_kcm._core.progress import say
 from keras_kcm._runs import replacement, settings, trainer
+from keras_kcm._runs.options import Options
 from keras_kcm._runs.run import Run
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import DEFAULTS, MIXING, OPTIONS, SMOOTHING
@@ -32,6 +33,14 @@ def run(args: argparse.Namespace) -> None:
             return
     record = folder.record() if folder.begun and not args.overwrite else {}
     stored = record.get("settings", {})
+    if stored and folder.successor.begun:
+        say(f"A replacement for {folder.path} is unfinished. Its own command resumes that.")
+    if stored and folder.finished:
+        say(f"{folder.path} already holds a finished run; --overwrite would replace it.")
+        if _asks_for(given, folder) and not given.keys() & {"data", "model"}:
+            _conclude(folder, files.read_json(folder.result_file))
+            return
+        record.pop("devices", None)  # It will not train.
     options = settings.checked(stored) | given
     devices, data, own = training.prepare(args, options, record)
     this = Run(options, data, devices, own)
@@ -40,19 +49,15 @@ def run(args: argparse.Namespace) -> None:
             folder.check_resumable(this.identity)
             training.say_kept(stored, given, data)
         _say_what_is_unused(given, this.settings)
-        if stored and folder.finished:
-            say(f"{folder.path} already holds a finished run; --overwrite would replace it.")
-        if stored and folder.successor.begun:
-            say("A replacement for it is unfinished. Its command, with --overwrite, resumes that.")
     if result := trainer.train(this, folder, overwrite=args.overwrite):
         _conclude(folder, result)
 
 
-def _asks_for(given: Json, folder: RunFolder) -> bool:
+def _asks_for(given: Options, folder: RunFolder) -> bool:
     return given.items() <= folder.stored_options().items()
 
 
-def _say_what_is_unused(given: Json, full: settings.Settings) -> None:
+def _say_what_is_unused(given: Options, full: settings.Settings) -> None:
     unused = [SMOOTHING] * (not full.smooths) + [MIXING] * (not full.mixes)
     for name in given:
         if OPTIONS[name].group in unused:

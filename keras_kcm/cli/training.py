@@ -61,14 +61,16 @@ def out(args: argparse.Namespace, name: str) -> Path:
     return out_folder(args.out, Path(args.data or DEFAULTS["data"]).stem, name)
 
 
+def choose_devices(args: argparse.Namespace, stored: Options) -> Devices:
+    given = {"strategy": args.strategy, "cpu_replicas": args.cpu_replicas}
+    return devices.choose(**given if any(v is not None for v in given.values()) else stored)
+
+
 def prepare(
     args: argparse.Namespace, options: Options, record: Json
 ) -> tuple[Devices, Dataset, OwnModel | None]:
     """Says what it found. `record` is that of a run that is being resumed, or empty."""
-    chosen = {"strategy": args.strategy, "cpu_replicas": args.cpu_replicas}
-    if not any(value is not None for value in chosen.values()):
-        chosen |= record.get("devices", {}).get("options", {})
-    place = devices.choose(**chosen)
+    place = choose_devices(args, record.get("devices", {}).get("options", {}))
     data = settings.load_data(options, record.get("data", {}).get("class_names", ()))
     for line in data.describe():
         say(line, place.is_chief)

@@ -3,7 +3,6 @@
 import abc
 import math
 import numbers
-from typing import Any
 
 import keras
 import numpy as np
@@ -11,6 +10,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from keras_kcm._core import arguments
+from keras_kcm._core.types import Config
 from keras_kcm.regression import _checks
 from keras_kcm.regression._forms import TILE, Form, Tangent
 from keras_kcm.regression._quadrature import MAX_SHAPE, Variance, matern_form
@@ -25,11 +25,11 @@ class Kernel(abc.ABC):
     """
 
     @abc.abstractmethod
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         """The constructor's arguments, as JSON values."""
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Kernel":
+    def from_config(cls, config: Config) -> "Kernel":
         """The inverse of `get_config`."""
         return cls(**config)
 
@@ -79,7 +79,7 @@ class Kernel(abc.ABC):
             np.multiply(panel.numpy(), scale, out=result[start : start + TILE])
         return result
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Config:
         return {name: value for name, value in vars(self).items() if name != "_forms"}
 
     def __eq__(self, other: object) -> bool:
@@ -125,7 +125,7 @@ class ScaledKernel(Kernel):
         """One length for all features, or one each. Infinity ignores a feature."""
         return self._length_scale.copy() if self._length_scale.ndim else float(self._length_scale)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {"length_scale": self._length_scale.tolist()}
 
     def inverse_scales(self, num_features: int) -> np.ndarray:
@@ -172,7 +172,7 @@ class _OrderedKernel(StationaryKernel):
         """The order. Infinity gives the RBF."""
         return self._nu
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "nu": self._nu}
 
 
@@ -225,7 +225,7 @@ class NeuralTangent(ScaledKernel):
         """The constant input that gives the first layer its biases; 0 for none."""
         return self._bias
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "bias": self._bias}
 
     def _build(self, num_features: int) -> Form:

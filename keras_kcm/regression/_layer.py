@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_kcm._core.types import Config
 from keras_kcm.regression._forms import fold
 from keras_kcm.regression._kernels import Kernel
 
@@ -56,7 +57,7 @@ class KernelExpansion(keras.layers.Layer):
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (input_shape[0], self.num_targets) if self.num_targets else (input_shape[0],)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             "kernel": keras.saving.serialize_keras_object(self.kernel),
@@ -65,5 +66,5 @@ class KernelExpansion(keras.layers.Layer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "KernelExpansion":
+    def from_config(cls, config: Config) -> "KernelExpansion":
         return cls(**{**config, "kernel": keras.saving.deserialize_keras_object(config["kernel"])})

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_kcm import noise as noises
+from keras_kcm._core.types import Config
 from keras_kcm.noise.config import as_noise, deserialize, serialize
 from keras_kcm.regression import _checks
 from keras_kcm.regression._forms import Average, Form
@@ -102,7 +103,7 @@ class SmoothedKernel(Kernel):
             noise = noises.Empirical(form.offsets)
         return SmoothedKernel(self._kernel.frozen(num_features), noise, None, 0)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             "kernel": keras.saving.serialize_keras_object(self._kernel),
             "noise": serialize(self._noise),
@@ -111,7 +112,7 @@ class SmoothedKernel(Kernel):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Kernel:
+    def from_config(cls, config: Config) -> Kernel:
         kernel = keras.saving.deserialize_keras_object(config["kernel"])
         noise = deserialize(config["noise"])
         return smoothed(kernel, noise, config["num_samples"], seed=config["seed"])

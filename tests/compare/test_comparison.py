@@ -119,6 +119,16 @@ def test_outputs_are_read_as_what_they_are(outputs, activation, logits):
     assert (task.outputs, task.logits) == (outputs, logits)
 
 
+def test_a_sigmoid_is_seen_behind_a_reshape_and_an_unclear_output_is_refused():
+    def ending_in(*layers):
+        return keras.Sequential([keras.Input((4,)), *layers])
+
+    sigmoid = keras.layers.Dense(1, "sigmoid")
+    assert not OwnModel(ending_in(sigmoid, keras.layers.Flatten()), DATA).task.logits
+    with pytest.raises(ValueError, match=r"logits or probabilities\. End it in a Dense"):
+        OwnModel(ending_in(keras.layers.Dense(1), keras.layers.ReLU(max_value=1)), DATA)
+
+
 def test_a_copy_keeps_only_what_is_frozen_or_adapted():
     normalization, frozen = keras.layers.Normalization(), keras.layers.Dense(4, trainable=False)
     normalization.adapt(3 * X + 5)

@@ -60,4 +60,5 @@ def test_a_run_prints_and_records_its_devices(tmp_path, monkeypatch, capsys, mir
     assert run("train", *MOONS, "--epochs", 1, "--out", tmp_path) == 0
     assert "CPU:0. Training is on the CPU: TensorFlow found no GPU." in capsys.readouterr().out
     assert read(tmp_path / "run.json")["devices"]["names"] == ["CPU:0"]
+    assert devices.Devices(tf.distribute.MirroredStrategy(["CPU:1"])).names == ["CPU:1"]
     assert devices.Devices(mirrored).names == ["CPU:0", "CPU:1"]

@@ -124,7 +124,7 @@ def test_without_overwrite_a_waiting_replacement_replaces_nothing(old, epochs, c
     epochs.interrupt_after(1)
     assert run("train", *MOONS, "--epochs", 3, "--out", old, "--overwrite") == 130
     assert run("train", "--out", old) == 0
-    assert "replacement for it is unfinished" in capsys.readouterr().out
+    assert "is unfinished. Its own command" in capsys.readouterr().out
     assert epochs_in(old / "model.keras") == 1
     assert run("train", *MOONS, "--epochs", 2, "--out", old, "--overwrite") == 0
     assert epochs_in(old / "model.keras") == 2
@@ -138,6 +138,14 @@ def test_a_damaged_checkpoint_starts_again_on_request(tmp_path, epochs, capsys):
     assert run(*command) == 1 and "pass --overwrite to start again" in capsys.readouterr().err
     assert run(*command, "--overwrite") == 0
     assert epochs_in(tmp_path / "model.keras") == 2 and not (tmp_path / "checkpoint.npz").exists()
+
+
+def test_a_model_put_into_an_unfinished_run_is_kept(tmp_path, epochs):
+    epochs.interrupt_after(1)
+    assert run("train", *MOONS, "--epochs", 2, "--out", tmp_path) == 130
+    (tmp_path / "model.keras").write_text("mine")
+    assert run("train", "--out", tmp_path) == 0
+    assert (tmp_path / "earlier-1/model.keras").read_text() == "mine"
 
 
 def test_what_was_made_from_the_old_model_is_set_aside(old, capsys):

@@ -36,7 +36,11 @@ def test_train_needs_only_its_folder(tmp_path, epochs, capsys):
     assert "already holds a finished run" in capsys.readouterr().out
 
     assert run("train", "--data", "moons", "--epochs", 1, "--out", tmp_path, "--overwrite") == 0
-    assert (stored(tmp_path)["noise"], stored(tmp_path)["share_noise"]) == (0.1, False)
+    assert [stored(tmp_path)[name] for name in ("noise", "share_noise", "mix")] == [
+        0.1,
+        False,
+        "auto",
+    ]
 
 
 def test_a_stored_run_keeps_its_mix_and_its_first_rows(tmp_path, epochs):
