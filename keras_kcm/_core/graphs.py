@@ -11,6 +11,22 @@ def compiled(function: Callable[..., Any], *specs: Any) -> Any:
     return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
+def call_apart(function: Callable[..., tf.Tensor], *args: Any) -> tf.Tensor:
+    """`function(*args)`, traced into a graph that does not know the one that calls it.
+
+    TFP's Gamma functions register a gradient, which TensorFlow keeps for good, together with the
+    graphs around it and all their weights.
+    """
+    if tf.executing_eagerly():
+        return function(*args)
+    specs = tf.nest.map_structure(
+        lambda x: tf.TensorSpec(x.shape, x.dtype) if tf.is_tensor(x) else x, args
+    )
+    with tf.init_scope():
+        traced = compiled(lambda *given: function(*given), *specs)
+    return traced(*args)
+
+
 def operation_types(graph: tf.Graph) -> set[str]:
     """The type of every operation in `graph` and in the functions that it calls."""
     definition = graph.as_graph_def()

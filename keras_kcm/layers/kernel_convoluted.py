@@ -355,10 +355,11 @@ class KernelConvoluted(SeededLayer):
             (shape[0], len(shape)) != (own[name][0], len(own[name]))
             for name, shape in found.items()
         ):
-            raise ValueError(
+            self._load_failure = (
                 f"Layer '{self.name}' holds {own}, but the file holds {found}. Build it with the "
                 "`inference` and `inference_samples` that it was saved with."
             )
+            raise ValueError(self._load_failure)
         for key, variable in list(self._offsets.items()):
             if (loaded := variable.loaded(store[variable.name])) is not variable:
                 keras_internals.replace_weight(self, variable, loaded)

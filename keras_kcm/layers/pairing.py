@@ -11,22 +11,22 @@ class Pairing:
 
     Attributes:
         swapped: True for each row with probability lambda.
-        absent: `(rows, steps)`, true at timesteps where the partner is padding. There a row stands
+        unmixed: `(rows, steps)`, true at timesteps where either row is padding. There a row stands
             in for its partner.
     """
 
     partner: tf.Tensor
     share: tf.Tensor
     swapped: tf.Tensor
-    absent: tf.Tensor | None = None
+    unmixed: tf.Tensor | None = None
 
     def partner_of(self, x: tf.Tensor) -> tf.Tensor:
         other = tf.gather(x, self.partner)
-        if self.absent is None or len(x.shape) < len(self.absent.shape):
+        if self.unmixed is None or len(x.shape) < len(self.unmixed.shape):
             return other
-        if x.shape[1] == 1 and self.absent.shape[1] != 1:  # One value for all the timesteps.
+        if x.shape[1] == 1 and self.unmixed.shape[1] != 1:  # One value for all the timesteps.
             return other
-        return tf.where(to_rank(self.absent, len(x.shape)), x, other)
+        return tf.where(to_rank(self.unmixed, len(x.shape)), x, other)
 
     def mix(self, x: tf.Tensor) -> tf.Tensor:
         x = as_float(x)
@@ -37,7 +37,7 @@ class Pairing:
         if x is None:
             return None
         swapped = self.swapped
-        if self.absent is None:
+        if self.unmixed is None:
             return tf.gather(x, tf.where(swapped, self.partner, tf.range(tf.size(swapped))))
         return tf.where(to_rank(swapped, len(x.shape)), self.partner_of(x), x)
 

@@ -20,6 +20,7 @@ class SeededLayer(keras.Layer):
         super().__init__(**{"autocast": False, **kwargs})
         self.seed = None if seed is None else arguments.count("seed", seed, minimum=0)
         self._generator = keras.random.SeedGenerator(None if seed is None else self.seed)
+        self._load_failure = ""
 
     def _next_seed(self) -> tf.Tensor:
         seed = tf.cast(self._generator.next(), tf.int32)
@@ -34,8 +35,11 @@ class SeededLayer(keras.Layer):
 
     def load_own_variables(self, store: Mapping[str, np.ndarray]) -> None:
         if "seed_state" not in set(store.keys()):
+            # Keras tries a layer that failed under its other names, and reports the last failure.
             raise ValueError(
-                f"The file has nothing for the {type(self).__name__} layer '{self.name}'. Load it "
-                "into a model like the one that saved it, and wrap the base afterwards."
+                self._load_failure
+                or f"The file has nothing for the {type(self).__name__} layer '{self.name}'. Load "
+                "it into a model like the one that saved it, and wrap the base afterwards."
             )
+        self._load_failure = ""
         self._generator.state.assign(np.asarray(store["seed_state"]))

@@ -38,8 +38,7 @@ class MixedBatch:
             padded = padding.of(part)
             if len(padded.shape) > 2:
                 self._padded.append(tf.reduce_all(padded, range(2, len(padded.shape))))
-            either = padded | self._pairing.partner_of(padded)
-            return tf.where(either, part, self._pairing.mix(part))
+            return tf.where(self._in_either(padded), part, self._pairing.mix(part))
 
         return keras.tree.pack_sequence_as(x, list(map(mix, keras.tree.flatten(x), paddings)))
 
@@ -73,7 +72,7 @@ class MixedBatch:
         y, weight = keras.tree.map_structure(lambda x: known.get(id(x)), (y, weight))
 
         values = loss_traits.unreduced(loss, y, y_pred)
-        pairing = dataclasses.replace(self._pairing, absent=self._absent(y, y_pred, values))
+        pairing = dataclasses.replace(self._pairing, unmixed=self._unmixed(y, y_pred, values))
         if self._blends(loss, y, y_pred):
             y = as_float(y)
             if loss_traits.guesses_signs(loss):
@@ -101,21 +100,24 @@ class MixedBatch:
             self._mode == "labels" or not loss_traits.compares_rows(loss, y, y_pred)
         )
 
-    def _absent(self, y: Tensors, y_pred: Tensors, values: tf.Tensor | None) -> tf.Tensor | None:
-        """For an output with a label at each timestep, where the partner is padding."""
+    def _in_either(self, padded: tf.Tensor) -> tf.Tensor:
+        return padded | self._pairing.partner_of(padded)
+
+    def _unmixed(self, y: Tensors, y_pred: Tensors, values: tf.Tensor | None) -> tf.Tensor | None:
+        """For an output with a label at each timestep, where either row is padding."""
         dense = isinstance(y, tf.Tensor) and isinstance(y_pred, tf.Tensor)
         if not dense or (values is not None and len(values.shape) < 2) or len(y.shape) < 2:
             return None
         if (mask := get_mask(y_pred)) is not None:
             fits = len(mask.shape) > 1 and y.shape[: len(mask.shape)].is_compatible_with(mask.shape)
-            return self._pairing.partner_of(~tf.cast(mask, tf.bool)) if fits else None
+            return self._in_either(~tf.cast(mask, tf.bool)) if fits else None
         # Some versions of Keras drop the mask after an RNN, so the inputs of that length decide.
         steps, found = tf.shape(y)[1], []
         for padded in self._padded if len(y_pred.shape) > 2 else ():
             if padded.shape[1:].is_compatible_with(y.shape[1:2]):
                 fitted = tf.pad(padded, [[0, 0], [0, steps]])[:, :steps]
                 found.append(fitted & (tf.shape(padded)[1] == steps))
-        return self._pairing.partner_of(tf.reduce_any(found, 0)) if found else None
+        return self._in_either(tf.reduce_any(found, 0)) if found else None
 
 
 def _weighted_losses(

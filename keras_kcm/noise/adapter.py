@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from keras_kcm._core.graphs import call_apart
 from keras_kcm.noise.base import Noise, Shape, check_broadcast, refuse_variables
 
 tfd = tfp.distributions
@@ -66,6 +67,9 @@ class FromDistribution(Noise):
         check_broadcast("The `noise` distribution", shape, example_shape)
 
     def _sample(self, shape: list[Any], seed: tf.Tensor, dtype: str) -> tf.Tensor:
+        return call_apart(self._draw, shape, seed, dtype)
+
+    def _draw(self, shape: list[Any], seed: tf.Tensor, dtype: str) -> tf.Tensor:
         distribution = self.distribution
         batch = list(distribution.batch_shape)
         split = len(shape) - len(batch) - len(distribution.event_shape)
@@ -78,7 +82,7 @@ class FromDistribution(Noise):
         scalar = _coordinates(self.distribution)
         try:
             levels = tf.cast(tf.reshape(points, [-1, *example_shape]), scalar.dtype)
-            return tf.cast(scalar.quantile(levels), points.dtype)
+            return tf.cast(call_apart(scalar.quantile, levels), points.dtype)
         except NotImplementedError:
             raise ValueError(
                 f"`sampling='sobol'` needs a quantile function, which {self} lacks. "

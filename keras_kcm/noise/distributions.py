@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from keras_kcm._core.graphs import call_apart
 from keras_kcm.noise.base import Noise, Shape, check_broadcast, refuse_variables
 
 tfd = tfp.distributions
@@ -133,7 +134,11 @@ class _GammaMixture(ScaledNoise):
     def _sample(self, shape: list[Any], seed: tf.Tensor, dtype: str) -> tf.Tensor:
         normal_seed, gamma_seed = tfp.random.split_seed(seed)
         gamma_shape = [shape[0], *self._gamma_shape(shape[1:])]
-        gamma = self._gamma(dtype).sample(tf.reduce_prod(gamma_shape), seed=gamma_seed)
+        gamma = call_apart(
+            lambda count, seed: self._gamma(dtype).sample(count, seed=seed),
+            tf.reduce_prod(gamma_shape),
+            gamma_seed,
+        )
         spread = tf.sqrt(2 * tf.reshape(gamma, gamma_shape))
         return spread * super()._sample(shape, normal_seed, dtype)
 
@@ -142,7 +147,9 @@ class _GammaMixture(ScaledNoise):
 
     def from_uniform(self, points: tf.Tensor, example_shape: Sequence[int]) -> tf.Tensor:
         size = math.prod(example_shape)
-        gamma = self._gamma(points.dtype).quantile(points[:, size:])
+        gamma = call_apart(
+            lambda levels: self._gamma(levels.dtype).quantile(levels), points[:, size:]
+        )
         spread = tf.sqrt(2 * tf.reshape(gamma, [-1, *self._gamma_shape(example_shape)]))
         return spread * super().from_uniform(points[:, :size], example_shape)
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 import keras_kcm as kcm
+from keras_kcm._core.keras_internals import all_layers
 from tests.helpers import ROOT, dense_net, graph, python, table
 
 X = table(7)[0]
@@ -65,7 +66,7 @@ def in_a_model(layer):
 
 
 def in_training(model, x, wrap=lambda f: f):
-    """The outputs of a training pass. The state is put back, so the draws are the same each time."""
+    """A training pass. The state is put back, so the draws are the same each time."""
     before = [variable.numpy() for variable in model.variables]
     outputs = wrap(lambda x: model(x, training=True))(tf.constant(x))
     for variable, value in zip(model.variables, before, strict=True):
@@ -119,6 +120,9 @@ def test_mixed_precision(case, policy, tmp_path):
     np.testing.assert_allclose(tf.cast(mixed(X), tf.float32), exact(X), atol=0.05)
     for copy, original in zip(mixed.variables, exact.variables, strict=True):
         copy.assign(original)
+    for layer in all_layers(mixed) + all_layers(exact):
+        if isinstance(layer, keras.layers.Dropout):
+            layer.rate = 0  # A seed gives another mask in another dtype.
     np.testing.assert_allclose(in_training(mixed, X), in_training(exact, X), atol=0.1)
 
 

@@ -132,14 +132,19 @@ def test_it_has_the_attributes_of_a_stock_model():
     ids=["mixup", "gamma", "tfp"],
 )
 def test_a_trained_model_is_freed(options):
+    graphs = []
+
+    def loss(y, y_pred):
+        graphs.append(weakref.ref(y_pred.graph))  # A graph holds the weights' memory.
+        return sparse_loss()(y, y_pred)
+
     model = kcm.KCM(dense_net(), **options)
-    model.compile("adam", sparse_loss())
+    model.compile("adam", loss)
     model.fit(*table(), verbose=0)
-    kernel = weakref.ref(model.base.layers[0].kernel.value)
     del model
     keras.backend.clear_session()
     gc.collect()
-    assert kernel() is None
+    assert graphs and not any(graph() for graph in graphs)
 
 
 def test_a_keras_hub_task_keeps_its_preprocessor(tmp_path):

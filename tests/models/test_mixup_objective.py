@@ -202,7 +202,7 @@ def ranking(y, f):
     [
         (pinball, RNG.normal(size=6), 1, "labels"),
         (lambda y, f: ops.mean(pinball(y, f)), RNG.normal(size=(6, 1)), 1, "labels"),
-        ("mae", RNG.integers(0, 9, (6, 2)), 2, "labels"),
+        ("mae", np.arange(12).reshape(6, 2) % 5 - 2, 2, "labels"),
         ("categorical_hinge", np.eye(3)[[0, 1, 2, 2, 1, 0]], 3, "labels"),
         (ranking, RNG.normal(size=(6, 1)), 1, "losses"),
         (losses.Circle(gamma=1), np.arange(6) // 2, 1, "losses"),

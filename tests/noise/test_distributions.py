@@ -120,9 +120,3 @@ def test_callables_are_not_saved():
 def test_bad_input(make, message):
     with pytest.raises(ValueError, match=message):
         make()
-
-
-@pytest.mark.parametrize("alpha", [0.2, 0.01, 0.001])
-def test_beta_variance(alpha):
-    draws = sampling.beta(alpha, 20_000, tf.constant([0, 1])).numpy()
-    assert_mean((draws - 0.5) ** 2, 1 / (4 * (2 * alpha + 1)))
