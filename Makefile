@@ -1,14 +1,26 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
+OLDEST := .venv-oldest/bin
+PYTEST := -m pytest -q -n 2 --dist loadfile
+CORE_TESTS := tests/layers tests/models tests/noise tests/export/test_reusable.py \
+	tests/robustness/test_certificates.py tests/regression/test_estimator.py tests/test_keras_internals.py \
+	tests/test_stored_models.py
 BENCHMARKS ?= steps parity draws serving robustness regression
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-slow test-oldest lint docs bench
 
 demo: .venv/.base
 	$(BIN)/keras-kcm compare --data digits --epochs 6 --out runs/demo
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python $(PYTEST) -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/python $(PYTEST) --dist load -m slow
+
+test-oldest: .venv-oldest/.tools
+	$(OLDEST)/python $(PYTEST) -m "not slow" $(CORE_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -31,4 +43,14 @@ $(BIN)/pip:
 
 .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
+
+# A plain install beside the oldest versions must run, and replace none of them.
+.venv-oldest/.tools: pyproject.toml .ci/oldest.txt
+	$(OLDEST_PYTHON) -m venv --clear .venv-oldest
+	$(OLDEST)/pip install -q -r .ci/oldest.txt
+	$(OLDEST)/pip install -q -e .
+	$(OLDEST)/pip install -q --no-index --no-deps -r .ci/oldest.txt
+	$(OLDEST)/keras-kcm train --data moons --epochs 1 --out .venv-oldest/run
+	$(OLDEST)/pip install -q -c .ci/oldest.txt hypothesis keras-hub pandas pytest pytest-xdist
 	touch $@

@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 import keras_kcm as kcm
-from tests.helpers import ROOT
+from tests.helpers import ROOT, reads_stored_keras_files
 
 FIXTURES = ROOT / "tests/fixtures"
 EXPECTED = {
@@ -18,6 +18,7 @@ EXPECTED = {
 TABLE = EXPECTED["table"]
 
 
+@reads_stored_keras_files
 def test_keras_file():
     model = keras.saving.load_model(FIXTURES / "kcm-v1.keras")
     np.testing.assert_allclose(model(EXPECTED["x"]), EXPECTED["kcm"], atol=1e-5)
@@ -26,6 +27,7 @@ def test_keras_file():
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("nested", 1e-6), ("bfloat16", 2**-8)])
+@reads_stored_keras_files
 def test_other_keras_files(name, tolerance):
     model = keras.saving.load_model(FIXTURES / f"{name}-v1.keras")
     np.testing.assert_allclose(np.float32(model(TABLE)), EXPECTED[name], atol=tolerance)

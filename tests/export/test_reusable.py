@@ -14,7 +14,7 @@ import tensorflow as tf
 import keras_kcm as kcm
 from keras_kcm.layers import Reusable
 from tests.export.models import IMAGES, LABELS, fit, network
-from tests.helpers import assert_mean, graph
+from tests.helpers import assert_mean, graph, reads_stored_keras_files
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -251,6 +251,7 @@ def test_a_truncated_export_is_refused(folder, tmp_path, name):
         Reusable(tmp_path / "cut")
 
 
+@reads_stored_keras_files
 def test_stored_files_still_open_and_predict():
     expected = json.loads((FIXTURES / "predictions.json").read_text())
     x = np.float32(expected["inputs"])

@@ -132,19 +132,24 @@ def test_it_has_the_attributes_of_a_stock_model():
     ids=["mixup", "gamma", "tfp"],
 )
 def test_a_trained_model_is_freed(options):
-    graphs = []
+    def is_freed(wrap):
+        graphs = []
 
-    def loss(y, y_pred):
-        graphs.append(weakref.ref(y_pred.graph))  # A graph holds the weights' memory.
-        return sparse_loss()(y, y_pred)
+        def loss(y, y_pred):
+            graphs.append(weakref.ref(y_pred.graph))  # A graph holds the weights' memory.
+            return sparse_loss()(y, y_pred)
 
-    model = kcm.KCM(dense_net(), **options)
-    model.compile("adam", loss)
-    model.fit(*table(), verbose=0)
-    del model
-    keras.backend.clear_session()
-    gc.collect()
-    assert graphs and not any(graph() for graph in graphs)
+        model = wrap(dense_net())
+        model.compile("adam", loss)
+        model.fit(*table(), verbose=0)
+        del model
+        keras.backend.clear_session()
+        gc.collect()
+        return graphs and not any(graph() for graph in graphs)
+
+    if not is_freed(lambda base: base):
+        pytest.skip("This version of Keras keeps the graphs of its own models too.")
+    assert is_freed(lambda base: kcm.KCM(base, **options))
 
 
 def test_a_keras_hub_task_keeps_its_preprocessor(tmp_path):

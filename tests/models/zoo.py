@@ -451,12 +451,10 @@ def mixed_precision():
 
 def keras_hub_classifier():
     hub = pytest.importorskip("keras_hub")
-    backbone = hub.models.VGGBackbone([1], [2], image_shape=(4, 4, 3))
-    converter = hub.layers.VGGImageConverter(image_size=(4, 4), scale=1 / 64, offset=-2.0)
-    preprocessor = hub.models.VGGImageClassifierPreprocessor(converter)
-    return hub.models.VGGImageClassifier(
-        backbone, 3, preprocessor, pooling="avg", activation="softmax"
-    )
+    backbone = hub.models.ResNetBackbone([4], [3], [64], [1], [1], "basic_block")
+    converter = hub.layers.ResNetImageConverter(image_size=(4, 4), scale=1 / 64, offset=-2.0)
+    preprocessor = hub.models.ResNetImageClassifierPreprocessor(converter)
+    return hub.models.ResNetImageClassifier(backbone, 3, preprocessor, activation="softmax")
 
 
 @entry(NO_XLA)
