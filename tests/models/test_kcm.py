@@ -170,7 +170,8 @@ def test_a_keras_hub_task_keeps_its_preprocessor(tmp_path):
     model.save(tmp_path / "model.keras")
     model.export(tmp_path / "export", verbose=False)
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    for serve in (loaded, tf.saved_model.load(tmp_path / "export").serve):
+    exported = tf.saved_model.load(tmp_path / "export")
+    for serve in (loaded, exported.serve):
         np.testing.assert_allclose(serve(x.astype("float32")), expected, atol=1e-5)
 
 

@@ -454,7 +454,9 @@ def keras_hub_classifier():
     backbone = hub.models.ResNetBackbone([64], [3], [64], [1], [1], "basic_block")
     converter = hub.layers.ResNetImageConverter(image_size=(4, 4), scale=1 / 64, offset=-2.0)
     preprocessor = hub.models.ResNetImageClassifierPreprocessor(converter)
-    return hub.models.ResNetImageClassifier(backbone, 3, preprocessor, activation="softmax")
+    return hub.models.ResNetImageClassifier(
+        backbone, 3, preprocessor, activation="softmax", compile=False
+    )
 
 
 @entry(NO_XLA)
