@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from keras_kcm import cli
 from keras_kcm._runs import trainer
 
@@ -51,3 +53,10 @@ class Epochs:
 
     def _result(self, run, served, history):
         return {"test_accuracy": 0.5, "validation_accuracy": 0.5, "epochs": len(history)}
+
+
+def logged(folder, name):
+    """The events of one scalar in a run's TensorBoard log. Skips the test without TensorBoard."""
+    module = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    log = module.EventAccumulator(str(folder / "tensorboard"), purge_orphaned_data=False)
+    return log.Reload().Tensors(name)

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from keras_kcm._core.errors import UsageError
 
 _MAX_CLASSES = 100_000
+_RARE = 0.05  # The share of the test examples that may be of classes with no training example.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,16 +103,10 @@ def encode(
         names = as_text(class_names).tolist()
         indices = _positions("y_train", train, names), _positions("y_test", test, names)
     else:
-        if train.are_names != test.are_names:
-            train, test = (Labels(as_text(labels.values)) for labels in (train, test))
-        found, codes = np.unique(train.values, return_inverse=True)
-        if (unseen := np.setdiff1d(test.values, found)).size:
-            raise UsageError(
-                f"y_test has the label {unseen[0].item()!r}, which y_train lacks. Label both in "
-                "one way, and drop test examples that are unlabelled or of another class. An .npz "
-                "file can also list every class, as class_names."
-            )
-        names, indices = as_text(found).tolist(), (codes, np.searchsorted(found, test.values))
+        _require_known_classes(train, test)
+        found, codes = np.unique(np.concatenate([train.values, test.values]), return_inverse=True)
+        names, size = as_text(found).tolist(), len(train.values)
+        indices = codes[:size], codes[size:]
     if not 2 <= (count := len(np.unique(indices[0]))) <= _MAX_CLASSES:
         raise UsageError(f"y_train names {count} class(es); training needs 2 to {_MAX_CLASSES}.")
     return *indices, names
@@ -133,6 +128,26 @@ def _require_one_numbering(train: Labels, test: Labels) -> None:
         raise UsageError(
             f"One split has one-hot rows of {rows.width} columns, and the other the labels "
             f"{other.values.min()} to {other.values.max()}. Give both in one form."
+        )
+
+
+def _require_known_classes(train: Labels, test: Labels) -> None:
+    """A rare class may fall wholly in the test split. Anything more is another labelling."""
+    seen, tested = train.values, test.values
+    if train.are_names != test.are_names:
+        seen, tested = as_text(seen), as_text(tested)
+    unseen = tested[~np.isin(tested, seen)]
+    if not unseen.size:
+        return
+    is_other = len(unseen) > _RARE * len(tested) or train.are_names != test.are_names
+    if not (is_other or test.are_names):
+        is_shifted = tested.min() - seen.min() == tested.max() - seen.max() != 0
+        is_other = is_shifted or unseen.min() < 0
+    if is_other:
+        raise UsageError(
+            f"y_test has the label {unseen[0].item()!r}, which y_train lacks. Label both in one "
+            "way, and drop test examples that are unlabelled or of another class. An .npz file can "
+            "also list every class, as class_names."
         )
 
 

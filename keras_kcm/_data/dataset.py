@@ -86,16 +86,16 @@ class Dataset:
         """What was read, for the user to check before training."""
         total = len(self.class_names)
         counts = [np.bincount(split.y, minlength=total) for split in (self.train, self.test)]
-        classes = [f"{name} {a}+{b}" for name, a, b in zip(self.class_names, *counts, strict=True)]
+        classes = [f"{name}: {a}+{b}" for name, a, b in zip(self.class_names, *counts, strict=True)]
         if total > _CLASSES_SHOWN:
             rest = counts[0][_CLASSES_SHOWN:]
             classes[_CLASSES_SHOWN:] = [
-                f"and {len(rest)} more, with {rest.min()} to {rest.max()} training examples each"
+                f"and {len(rest)} more, each with at least {rest.min()} training examples"
             ]
         lines = [
             f"Read {len(self.train):,} training and {len(self.test):,} test examples of shape "
             f"{self.example_shape}, in {total} classes.",
-            f"In the order of the outputs, training+test: {', '.join(classes)}.",
+            f"In the order of the outputs, with training+test counts: {', '.join(classes)}.",
             *self.notes,
         ]
         seen = {hash(example.tobytes()) for example in self.train.x}

@@ -3,6 +3,7 @@
 import dataclasses
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ _KEYS = ("x_train", "y_train", "x_test", "y_test")
 _CIFAR_SHAPE, _CIFAR_SUMS = (50_000, 32, 32, 3), (18_540_682_003, 18_729_378_732)
 
 
-def load_npz(path: Path, channels: str | None) -> Dataset:
+def load_npz(path: Path, channels: str | None, known_shape: Sequence[int] = ()) -> Dataset:
     try:
         with zipfile.ZipFile(path) as archive:
             check_size(str(path), sum(member.file_size for member in archive.infolist()))
@@ -36,6 +37,8 @@ def load_npz(path: Path, channels: str | None) -> Dataset:
             f"{path} is not a whole .npz file of plain arrays ({error}). Save it again with "
             "np.savez, with numbers or strings and no Python objects."
         ) from None
+    if len(known_shape) == 3 and found["x_train"].shape[1:] == tuple(known_shape):
+        channels = channels or "last"
     data = arrays.from_saved(**found, channels=channels)
     notes = (f"Passed over the arrays {', '.join(unread)}.",) if unread else ()
     return dataclasses.replace(data, mirrors=_is_cifar(data.train.x), notes=notes)

@@ -1,9 +1,9 @@
 """Finds the reader for the name or path that a user gave."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from keras_kcm._core.errors import UsageError
+from keras_kcm._core.files import Json
 from keras_kcm._data.dataset import Dataset
 from keras_kcm._data.embedded import EMBEDDED
 from keras_kcm._data.folders import load_folder
@@ -20,13 +20,15 @@ def load(
     train_split: str | None = None,
     test_split: str | None = None,
     channels: str | None = None,
-    known_classes: Sequence[str] = (),
+    stored: Json | None = None,
 ) -> Dataset:
     """Reads `digits`, `moons`, an `.npz` file, a folder of images or a TFDS name.
 
     Args:
-        known_classes: Those that a stored run found there. They settle a folder's layout.
+        stored: What a stored run recorded of this data. Its `class_names` settle a folder's
+            layout, and its `example_shape` where an array's channels are.
     """
+    stored = stored or {}
     path, embedded = Path(source).expanduser(), EMBEDDED.get(source.lower())
     if embedded and path.exists():
         raise UsageError(
@@ -48,9 +50,9 @@ def load(
         given = {"image_size": image_size, "train_split": train_split, "test_split": test_split}
         for name in filter(given.get, given):
             raise UsageError(f"`{name}` is for folders and TFDS sets, not {source}. Leave it out.")
-        return embedded() if embedded else load_npz(path, channels)
+        return embedded() if embedded else load_npz(path, channels, stored.get("example_shape", ()))
     if path.is_dir():
-        return load_folder(path, image_size, train_split, test_split, known_classes)
+        return load_folder(path, image_size, train_split, test_split, stored.get("class_names", ()))
     return load_tfds(source.lower(), image_size, train_split, test_split)
 
 

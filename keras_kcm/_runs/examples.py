@@ -14,7 +14,7 @@ def held_out_examples(folders: Sequence[RunFolder], source: str | None, count: i
     """Up to `count` test examples, evenly spaced, of the data that all the runs trained on."""
     record = folders[0].record()
     source = source or record["settings"]["data"]
-    data = load_data(record["settings"] | {"data": source}, record["data"]["class_names"])
+    data = load_data(record["settings"] | {"data": source}, record["data"])
     for folder in folders:
         if folder.record()["data"]["fingerprint"] != data.fingerprint:
             raise UsageError(

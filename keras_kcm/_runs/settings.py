@@ -1,9 +1,9 @@
 """The settings of a training run. They determine its result, and a resume keeps them."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from keras_kcm._core.errors import UsageError
+from keras_kcm._core.files import Json
 from keras_kcm._data import sources
 from keras_kcm._data.arrays import CHANNELS
 from keras_kcm._data.dataset import Dataset
@@ -203,10 +203,11 @@ def as_stored(settings: Options) -> Options:
     return DEFAULTS | before | settings
 
 
-def load_data(options: Options, known_classes: Sequence[str] = ()) -> Dataset:
+def load_data(options: Options, stored: Json | None = None) -> Dataset:
+    """`stored` is the "data" of a run's record, if that run is to read it again."""
     reading = {name: options.get(name) for name in (*READING[1:], "image_size")}
     source = options.get("data") or DEFAULTS["data"]
-    return sources.load(source, known_classes=known_classes, **reading)
+    return sources.load(source, stored=stored, **reading)
 
 
 def resolve(

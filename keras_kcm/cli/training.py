@@ -71,7 +71,7 @@ def prepare(
 ) -> tuple[Devices, Dataset, OwnModel | None]:
     """Says what it found. `record` is that of a run that is being resumed, or empty."""
     place = choose_devices(args, record.get("devices", {}).get("options", {}))
-    data = settings.load_data(options, record.get("data", {}).get("class_names", ()))
+    data = settings.load_data(options, record.get("data"))
     for line in data.describe():
         say(line, place.is_chief)
     say(place.describe())

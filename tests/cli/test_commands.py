@@ -3,18 +3,16 @@ import statistics
 
 import keras
 import numpy as np
-import onnxruntime
 import pytest
 import tensorflow as tf
 from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import keras_kcm as kcm
 from keras_kcm import cli
 from keras_kcm._data import sources
 from keras_kcm._runs import trainer
 from keras_kcm._runs.settings import OPTIONS
-from tests.commands import MOONS, read, run
+from tests.commands import MOONS, logged, read, run
 from tests.helpers import ROOT, python
 
 TRAIN = ["train", "--rule", "kcm", "--noise", "0.25", "--epochs", "3", "--train-size", "640"]
@@ -74,10 +72,10 @@ def test_compare(compared):
 
 
 def test_tensorboard_has_every_epoch_once(trained):
-    events = EventAccumulator(str(trained / "tensorboard")).Reload().Tensors("test_accuracy")
-    logged = [(event.step, tf.make_ndarray(event.tensor_proto).item()) for event in events]
+    events = logged(trained, "test_accuracy")
+    values = [(event.step, tf.make_ndarray(event.tensor_proto).item()) for event in events]
     history = [(row["epoch"], row["test_accuracy"]) for row in read(trained / "history.json")]
-    np.testing.assert_allclose(logged, history, rtol=1e-6)
+    np.testing.assert_allclose(values, history, rtol=1e-6)
 
 
 def test_attack(compared, tmp_path, capsys):
@@ -113,14 +111,15 @@ def test_export(trained, tmp_path):
     np.testing.assert_allclose(logits, expected, atol=1e-5)
     assert b"".join(served.signatures["class_names"]()["class_names"].numpy()) == b"0123456789"
 
-    assert run("export", trained, "--format", "onnx", "--out", tmp_path / "m.onnx") == 0
-    (logits,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"image": x})
-    np.testing.assert_allclose(logits, expected, atol=1e-5)
-
     assert (
         run("export", trained, "--format", "reusable", "--backbone", "--out", tmp_path / "b") == 0
     )
     assert kcm.layers.Reusable(tmp_path / "b")(x).shape == (5, 128)
+
+    onnxruntime = pytest.importorskip("onnxruntime")
+    assert run("export", trained, "--format", "onnx", "--out", tmp_path / "m.onnx") == 0
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"image": x})
+    np.testing.assert_allclose(logits, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

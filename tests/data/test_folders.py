@@ -50,7 +50,7 @@ def summary(data):
 def test_plain_layouts(folders, expected, fingerprint, tmp_path):
     data = load(make(tmp_path, folders))
     assert (summary(data), data.fingerprint) == (expected, fingerprint)
-    assert load(tmp_path, known_classes=data.class_names).fingerprint == fingerprint
+    assert load(tmp_path, stored={"class_names": data.class_names}).fingerprint == fingerprint
 
 
 def test_one_folder_is_never_both_splits(tmp_path):
@@ -98,7 +98,7 @@ def test_a_stored_run_settles_the_layout_and_every_run_says_what_it_read(
     assert "--train-split (. for the top one)" in error
     assert run(*command, "--train-split", ".", "--out", out) == 0
     printed = capsys.readouterr().out
-    assert all(part in printed for part in ("bus 8+2, car 8+2", "5 in ./", "1 .txt", "--flip"))
+    assert all(part in printed for part in ("bus: 8+2, car: 8+2", "5 in ./", "1 .txt", "--flip"))
     assert not read(out / "run.json")["settings"]["flip"]
 
     record = (out / "run.json").read_text()

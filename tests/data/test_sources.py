@@ -94,6 +94,17 @@ def test_the_channels_are_found_or_asked_for(shape, given, read, tmp_path):
         with pytest.raises(UsageError, match="`channels=first` or"):
             load_npz(tmp_path, x)
     assert load_npz(tmp_path, x, channels=given).example_shape == read
+    if given == "last":
+        stored = {"example_shape": list(read)}
+        assert sources.load(str(tmp_path / "data.npz"), stored=stored).example_shape == read
+
+
+def test_a_rare_class_may_be_only_in_the_test_split():
+    x, y = np.arange(100), np.arange(100) % 50
+    assert arrays.as_given(x, y, x, [*y[1:], 77]).class_names[-1] == "77"
+    for other in (y + 1, [*y[1:], -1]):
+        with pytest.raises(UsageError, match="which y_train lacks"):
+            arrays.as_given(x, y, x, other)
 
 
 def test_float32_may_round_a_feature_but_not_merge_it(tmp_path):

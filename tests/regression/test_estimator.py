@@ -1,7 +1,6 @@
 """The scikit-learn contract, and data as it really comes."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
@@ -25,6 +24,11 @@ def clean():
     return predictions()
 
 
+def frame(x):
+    pd = pytest.importorskip("pandas")
+    return pd.DataFrame(x, columns=["a", "b"], index=-np.arange(len(x))).convert_dtypes()
+
+
 @parametrize_with_checks([SmoothedKernelRegressor()])
 def test_scikit_learn_contract(estimator, check):
     check(estimator)
@@ -43,7 +47,7 @@ def test_grid_search_over_a_pipeline():
         lambda x: x.astype(np.int16),
         lambda x: x.astype(np.float32),
         np.asfortranarray,
-        lambda x: pd.DataFrame(x, columns=["a", "b"], index=-np.arange(len(x))).convert_dtypes(),
+        frame,
         lambda x: np.insert(x, 1, 0.1, axis=1),
         lambda x: x * [1e-200, 1e200],
         lambda x: x + 1.7e9,
@@ -60,6 +64,7 @@ def test_a_column_that_was_constant_is_ignored_later(clean):
 
 
 def test_targets_keep_their_shape_and_units(clean):
+    pd = pytest.importorskip("pandas")
     assert clean.shape == (20,)
     np.testing.assert_allclose(predictions(y=Y[:, None]), clean[:, None])
     both = predictions(y=pd.DataFrame({"a": Y, "b": 1000 * Y + 5}))

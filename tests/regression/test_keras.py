@@ -4,7 +4,6 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import onnxruntime
 import pytest
 import tensorflow as tf
 
@@ -64,6 +63,7 @@ np.save("y.npy", [answer, keras.saving.load_model("model.keras")(x)])
 
 @pytest.mark.parametrize("noisy", [None, 0.1])
 def test_an_onnx_export_runs(noisy, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
     regressor = SmoothedKernelRegressor(Matern(), noisy).fit(X, Y)
     regressor.to_keras("float32").export(str(tmp_path / "model.onnx"), "onnx", verbose=False)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

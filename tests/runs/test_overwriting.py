@@ -7,10 +7,9 @@ import shutil
 import keras
 import pytest
 import tensorflow as tf
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from keras_kcm._runs.run_folder import RunFolder
-from tests.commands import MOONS, Epochs, contents, read, run
+from tests.commands import MOONS, Epochs, contents, logged, read, run
 from tests.helpers import dense_net
 
 RUN_FILES = {"model.keras", "history.json", "run.json", "result.json"}
@@ -33,11 +32,11 @@ def epochs_in(model_file):
 
 
 def logged_steps(folder):
-    events = EventAccumulator(str(folder / "tensorboard"), purge_orphaned_data=False).Reload()
-    return [event.step for event in events.Tensors("loss")]
+    return [event.step for event in logged(folder, "loss")]
 
 
 def log_of_the_users(folder):
+    pytest.importorskip("tensorboard")
     writer = tf.summary.create_file_writer(str(folder / "tensorboard"))
     with writer.as_default(step=1):
         tf.summary.scalar("train_seconds", 0.25)
