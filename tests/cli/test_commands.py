@@ -1,5 +1,6 @@
 import shutil
 import statistics
+import sysconfig
 
 import keras
 import numpy as np
@@ -175,8 +176,8 @@ def test_every_training_option_has_its_flag():
 
 @pytest.mark.slow
 def test_the_real_command_prints_nothing_but_that_line(tmp_path):
-    script = "import sys, keras_kcm_command; sys.exit(keras_kcm_command.main())"
-    command = ["-c", script, "train", "--data", tmp_path / "a.npz"]
+    command = [shutil.which("keras-kcm", path=sysconfig.get_path("scripts")), "train"]
+    command += ["--data", tmp_path / "a.npz"]
     done = python(*command, cwd=ROOT, env={"TF_CPP_MIN_LOG_LEVEL": "0"}, check=False)
     assert (done.returncode, len(done.stderr.splitlines()), done.stdout) == (1, 1, "")
 

@@ -1,4 +1,4 @@
-"""The entry point of `keras-kcm`. It is outside `keras_kcm`, whose import starts TensorFlow."""
+"""`keras-kcm` starts here. It installs beside `keras_kcm`, whose import starts TensorFlow."""
 
 import contextlib
 import os
