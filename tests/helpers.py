@@ -64,3 +64,16 @@ def table(rows=12, columns=4, classes=3):
 
 def sparse_loss(**options):
     return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)
+
+
+def moved(images, flipped, down, right):
+    """Mirrored if `flipped`, and then shifted."""
+    images, room = images[:, :, ::-1] if flipped else images, max(abs(down), abs(right))
+    pads = [(0, 0), (room, room), (room, room), (0, 0)][: images.ndim]
+    height, width = images.shape[1:3]
+    return np.pad(images, pads, "reflect")[:, room - down :, room - right :][:, :height, :width]
+
+
+def six_views(function, images):
+    views = [(0, 0, 0), (1, 0, 0), (0, 1, 1), (1, -1, -1), (0, 1, -1), (1, -1, 1)]
+    return np.mean([function(moved(images, *view)) for view in views], axis=0)

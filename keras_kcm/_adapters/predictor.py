@@ -107,7 +107,8 @@ class Predictor:
         ]
         discrete = not all(tf.as_dtype(spec.dtype).is_floating for spec in self._specs)
         if isinstance(self._model, keras.Layer):
-            discrete = discrete or any(discrete_inputs(self._model, self.examples.nest(specs)))
+            specs = self.examples.nest(specs)
+            discrete = discrete or any(map(np.any, discrete_inputs(self._model, specs)))
         if discrete:
             raise ValueError(
                 "The model reads its input as integers, which would round the noise away. Pass a "

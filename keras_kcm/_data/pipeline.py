@@ -24,6 +24,8 @@ def batches(
     seed: tuple[int, int] | None = None,
     pad: int = 0,
     flip: bool = False,
+    reflect: bool = False,
+    alternate: bool = False,
     encode: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
     context: tf.distribute.InputContext | None = None,
 ) -> tf.data.Dataset:
@@ -31,6 +33,8 @@ def batches(
 
     Args:
         seed: `(run seed, epoch)`, or None to keep the split's order.
+        reflect: Pad with the image's reflection, not with black.
+        alternate: Flip each image in every other epoch, not at random.
         encode: Turns class indices into the labels that the loss takes.
     """
     context = context or tf.distribute.InputContext()
@@ -38,6 +42,8 @@ def batches(
     order = np.arange(len(split)) if seed is None else rng.permutation(len(split))
     corners = rng.integers(0, 2 * pad + 1, (len(split), 2), np.int32)
     flips = (rng.random(len(split)) < 0.5) & flip
+    if flip and alternate and seed is not None:
+        flips = (np.random.default_rng(seed[0]).integers(0, 2, len(split)) + seed[1]) % 2 == 1
     replicas = context.num_replicas_in_sync
     local = replicas // context.num_input_pipelines
 
@@ -53,15 +59,17 @@ def batches(
         x, y = tf.ensure_shape(x, (None, *split.x.shape[1:])), tf.ensure_shape(y, [None])
         if pad or flip:
             corner, flipped = tf.ensure_shape(corner, [None, 2]), tf.ensure_shape(flipped, [None])
-            x = _crop_and_flip(x, pad, corner, flipped)
+            x = _crop_and_flip(x, pad, "REFLECT" if reflect else "CONSTANT", corner, flipped)
         return x, encode(y)
 
     return tf.data.Dataset.range(num_steps(split, batch_size) * local).map(prepare).prefetch(4)
 
 
-def _crop_and_flip(x: tf.Tensor, pad: int, corner: tf.Tensor, flipped: tf.Tensor) -> tf.Tensor:
+def _crop_and_flip(
+    x: tf.Tensor, pad: int, mode: str, corner: tf.Tensor, flipped: tf.Tensor
+) -> tf.Tensor:
     _, height, width, _ = x.shape
-    padded = tf.pad(x, [[0, 0], [pad, pad], [pad, pad], [0, 0]])
+    padded = tf.pad(x, [[0, 0], [pad, pad], [pad, pad], [0, 0]], mode)
     across = tf.where(flipped[:, None], tf.range(width)[::-1], tf.range(width))
     rows = tf.gather(padded, corner[:, :1] + tf.range(height), axis=1, batch_dims=1)
     return tf.gather(rows, corner[:, 1:] + across, axis=2, batch_dims=1)

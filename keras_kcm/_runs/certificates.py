@@ -21,7 +21,9 @@ def certify(
 ) -> Json:
     """The certificate of every example, and certified accuracy at multiples of the noise."""
     model, x = folder.load_model(), test.inputs()
-    if noise is None and not isinstance(model.noise, Gaussian):
+    # The base votes, without the views that only the served model has.
+    trained_with = [part for part in model.noise.parts if part.additive] if model.noise else []
+    if noise is None and [type(part) for part in trained_with] != [Gaussian]:
         raise UsageError(
             f"{folder.path} was trained without Gaussian noise. Give a Gaussian scale as `noise`."
         )
@@ -29,7 +31,7 @@ def certify(
         found = robustness.certify(
             model,
             x,
-            noise=noise,
+            noise=trained_with[0] if noise is None else noise,
             num_samples=num_samples,
             failure_probability=failure_probability,
             seed=seed,

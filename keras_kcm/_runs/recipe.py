@@ -6,6 +6,7 @@ import numpy as np
 from keras_kcm import applications, noise
 from keras_kcm._core.errors import refusals
 from keras_kcm._data.dataset import Split
+from keras_kcm._runs.muon import Muon
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.own_model import OwnModel
 from keras_kcm._runs.settings import DEFAULTS, OPTIONS, SMOOTHING, Settings
@@ -18,6 +19,7 @@ from keras_kcm.models import KCM
 _LAYER_OPTIONS = [
     name for name in OPTIONS if OPTIONS[name].group == SMOOTHING and not name.startswith("noise")
 ]
+_NUM_VIEWS = 6
 
 
 def channel_statistics(split: Split) -> dict[str, list[float]]:
@@ -41,7 +43,7 @@ def build_model(
     own: OwnModel | None = None,
     for_training: bool = True,
 ) -> KCM:
-    """The model takes unnormalised inputs. The one that is saved is plain float32."""
+    """The model takes unnormalised inputs. Only the saved one has views, and is always float32."""
     keras.utils.set_random_seed(settings.seed)  # Every rule starts from the same weights.
     if own:
         base = own.build()
@@ -49,24 +51,30 @@ def build_model(
         base = _application(settings, example_shape, outputs, statistics, for_training)
     mixup = None
     if settings.mixes:
-        options: Options = {"mix": settings.mix, "per_example": settings.mix_per_example}
-        mixup = Mixup(settings.alpha, **options, seed=settings.seed + 1)
+        mixing: Options = {"mix": settings.mix, "per_example": settings.mix_per_example}
+        mixup = Mixup(settings.alpha, **mixing, seed=settings.seed + 1)
+    smoothing, options = None, _layer_options(settings, for_training)
     with refusals():
-        if not settings.smooths:
-            return KCM(base, mixup=mixup, seed=settings.seed)
-        smoothing = _noise_class(settings)(_noise_scale(settings, statistics["std"]))
-        return KCM(base, smoothing, mixup=mixup, seed=settings.seed, **_layer_options(settings))
+        if settings.smooths:
+            smoothing = _noise_class(settings)(_noise_scale(settings, statistics["std"]))
+        if settings.views and not for_training:
+            last = "channels_last"
+            smoothing = noise.Compose(noise.Flip(last), noise.Shift(1, last), smoothing)
+        return KCM(base, smoothing, mixup=mixup, seed=settings.seed, **options)
 
 
 def python_line(settings: Settings, std: list[float]) -> str:
     """The line that wraps `base` as `build_model` does, without the seeds."""
-    arguments = ["base"]
+    arguments, parts = ["base"], ["kcm.noise.Flip()", "kcm.noise.Shift(1)"] * settings.views
     if settings.smooths:
         scale = _noise_scale(settings, std)
         text = ", ".join(f"{value:.6g}" for value in np.ravel(scale))
         text = f"[{text}]" if np.ndim(scale) else text
         if np.ndim(scale) or settings.noise_family != "gaussian":
             text = f"kcm.noise.{_noise_class(settings).__name__}({text})"
+        parts.append(text)
+    if parts:
+        text = f"kcm.noise.Compose({', '.join(parts)})" if settings.views else parts[0]
         plain = DEFAULTS | {"num_samples": 1}
         changed = {k: v for k, v in _layer_options(settings).items() if v != plain[k]}
         arguments += [f"noise={text}", *(f"{k}={v!r}" for k, v in changed.items())]
@@ -80,10 +88,12 @@ def python_line(settings: Settings, std: list[float]) -> str:
 
 
 def inference_passes(settings: Settings) -> int:
+    if given := _layer_options(settings).get("inference_samples"):
+        return given
     if not settings.smooths:
         return 1
     count = settings.num_samples
-    return settings.inference_samples or count + (count % 2 if settings.inference == "fixed" else 0)
+    return count + (count % 2 if settings.inference == "fixed" else 0)
 
 
 def check_smoothing(settings: Settings) -> None:
@@ -120,8 +130,11 @@ def _noise_scale(settings: Settings, std: list[float]) -> float | np.ndarray:
     return settings.noise * (np.array(std) if settings.noise_units == "normalised" else 1)
 
 
-def _layer_options(settings: Settings) -> Options:
-    return {name: getattr(settings, name) for name in _LAYER_OPTIONS}
+def _layer_options(settings: Settings, for_training: bool = False) -> Options:
+    options = {name: getattr(settings, name) for name in _LAYER_OPTIONS if settings.smooths}
+    if settings.views and not for_training:
+        options["inference_samples"] = options.get("inference_samples") or _NUM_VIEWS
+    return options
 
 
 def compile_for_training(model: KCM, settings: Settings, task: Task, steps_per_epoch: int) -> None:
@@ -138,6 +151,9 @@ def optimizer(settings: Settings, steps_per_epoch: int) -> keras.Optimizer:
             [steps // 2 - 1, steps * 3 // 4 - 1], [rate, rate / 10, rate / 100]
         )
         return TorchSGD(schedule, settings.weight_decay)
+    if settings.optimizer == "muon":
+        schedule = keras.optimizers.schedules.PolynomialDecay(rate, steps, end_learning_rate=0.0)
+        return Muon(schedule, settings.weight_decay)
     warmup = steps * 15 // 100
     schedule = keras.optimizers.schedules.CosineDecay(
         rate / 25, max(steps - warmup, 1), warmup_target=rate, warmup_steps=max(warmup, 1)

@@ -36,8 +36,9 @@ class Run:
         self.steps = pipeline.num_steps(self.train, self.settings.batch_size)
         hinge = self.settings.hinge
         task = own.task if own else Task(1 if hinge else len(data.class_names))
-        one_hot = self.settings.mixes and self.settings.mix == "labels"
-        self.task = dataclasses.replace(task, hinge=hinge, one_hot=one_hot)
+        smoothing = self.settings.label_smoothing
+        one_hot = bool(smoothing) or (self.settings.mixes and self.settings.mix == "labels")
+        self.task = dataclasses.replace(task, hinge=hinge, one_hot=one_hot, smoothing=smoothing)
 
     @functools.cached_property
     def statistics(self) -> dict[str, list[float]]:

@@ -11,12 +11,15 @@ from keras_kcm._reports.rows import RULES
 from keras_kcm._runs.options import Option, Options, option
 from keras_kcm.noise.sampling import SCHEMES
 
-MODELS = ("small", "resnet10", "resnet18", "resnet34", "cat_dog", "mlp")
+MODELS = ("small", "quick", "resnet10", "resnet18", "resnet34", "cat_dog", "mlp")
 UNITS = ("pixels", "normalised")
 LAST_EPOCHS = 10
 MAX_SEED = 2**30
 DATA, TRAINING = "data", "training"
 SMOOTHING, MIXING = "smoothing, for the rules with KCM", "mixing, for the rules with Mixup"
+# The recipe of `model=quick`, chosen on validation images of CIFAR-10.
+_QUICK: Options = {"epochs": 20, "optimizer": "muon", "label_smoothing": 0.1}
+_QUICK |= {"reflect": True, "alternate": True}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,13 +51,27 @@ class Settings:
     )
     validation: float = option(float, DATA, "hold out this fraction", default=0.0, maximum=0.9)
     pad: int = option(
-        int, DATA, "pad by N and crop at random (at 32 pixels: 2 for small, else 4)", in_python=True
+        int,
+        DATA,
+        "pad by N and crop at random (at 32 pixels: 2 for small and quick, else 4)",
+        in_python=True,
     )
     flip: bool = option(
-        bool, DATA, "mirror at random (on for CIFAR and some TFDS photographs)", in_python=True
+        bool,
+        DATA,
+        "mirror at random (on for CIFAR, some TFDS photographs, and with views)",
+        in_python=True,
     )
 
-    rule: str = option(tuple(RULES), TRAINING, default="mixup+kcm")
+    rule: str = option(
+        tuple(RULES),
+        TRAINING,
+        "quick's is erm, unless noise or alpha is given",
+        default="mixup+kcm",
+    )
+    views: bool = option(
+        bool, TRAINING, "serve the mean of six mirrored and shifted views", default=False
+    )
     model: str = option(
         str, TRAINING, f"{', '.join(MODELS)} or a .keras file (default: small; tables mlp)"
     )
@@ -68,28 +85,37 @@ class Settings:
         default=None,
         before="1",
     )
-    epochs: int = option(int, TRAINING, "default: 10 for images, 100 for tables", minimum=1)
+    epochs: int = option(
+        int,
+        TRAINING,
+        f"default: 10 for images, {_QUICK['epochs']} for quick, 100 for tables",
+        minimum=1,
+    )
     seed: int = option(int, TRAINING, default=0, maximum=MAX_SEED)
     batch_size: int = option(
         int,
         TRAINING,
-        "over all replicas (default: 128; 32 below 2,000 examples)",
+        "over all replicas (default: 128; quick 256; 32 below 2,000 examples)",
         minimum=1,
         in_python=True,
     )
     optimizer: str = option(
-        ("adamw", "adam", "sgd"),
+        ("adamw", "adam", "sgd", "muon"),
         TRAINING,
-        "adamw follows a cosine; sgd is the paper's",
+        "adamw follows a cosine; sgd is the paper's; muon is quick's",
         default="adamw",
         in_python=True,
     )
     learning_rate: float = option(
-        float, TRAINING, "the peak rate (default: 0.005; tables 0.02; sgd 0.1)", in_python=True
+        float,
+        TRAINING,
+        "the peak rate (default: 0.005; tables 0.02; sgd 0.1; muon 0.08)",
+        in_python=True,
     )
     weight_decay: float = option(
         float, TRAINING, "default: 0.05; tables 0; sgd 0.0001", in_python=True
     )
+    label_smoothing: float = option(float, TRAINING, "quick's is 0.1", default=0.0, maximum=1)
     precision: str = option(
         ("float32", "mixed_bfloat16", "mixed_float16"),
         TRAINING,
@@ -171,6 +197,9 @@ class Settings:
     evaluate_every: int = option(int, default=1, minimum=1)
     # Stop early, and keep the epoch of least validation loss.
     patience: int | None = option(int, default=None, minimum=1)
+    # How `pad` and `flip` act: see `pipeline.batches`.
+    reflect: bool = option(bool, default=False)
+    alternate: bool = option(bool, default=False)
     # Without it, `train_size` takes the first rows whatever their classes.
     every_class: bool = option(bool, default=True, before=False)
 
@@ -210,12 +239,21 @@ def load_data(options: Options, stored: Json | None = None) -> Dataset:
     return sources.load(source, stored=stored, **reading)
 
 
+def default_rule(options: Options) -> str:
+    """`quick` smooths and mixes only if an option asks for it."""
+    if options.get("model") != "quick":
+        return DEFAULTS["rule"]
+    asked = {OPTIONS[name].group for name in options}
+    return "+".join(["mixup"] * (MIXING in asked) + ["kcm"] * (SMOOTHING in asked)) or "erm"
+
+
 def resolve(
     options: Options, example_shape: tuple[int, ...], rows: int, mirrors: bool = False
 ) -> Settings:
     """Fills in the defaults, some of which depend on the data."""
     options = checked(options)
-    given = DEFAULTS | options
+    recipe = _QUICK if options.get("model") == "quick" else {}
+    given = DEFAULTS | recipe | options
     images = len(example_shape) == 3
     model = given.get("model", "small" if images else "mlp")
     own = model not in MODELS
@@ -231,22 +269,36 @@ def resolve(
             f"`model={model}` needs images, but the examples have shape {example_shape}. "
             "Use `model=mlp`."
         )
-    if not images and (given.get("pad") or given.get("flip") or given["pixel_max"] == "255"):
-        name = next(filter(given.get, ("pad", "flip", "pixel_max")))
+    for_images = {name: given.get(name) for name in ("pad", "flip", "views")}
+    for name in filter(for_images.get, for_images) if not images else ():
         raise UsageError(f"`{name}` needs images. Leave it out for a table.")
+    if not images and given["pixel_max"] == "255":
+        raise UsageError("`pixel_max` needs images. Leave it out for a table.")
+    if given["views"] and given.get("flip") is False:
+        raise UsageError("`views` include mirrors, which training must then see. Leave `flip` on.")
     optimizer, augment = given["optimizer"], images and not own
-    sgd = optimizer == "sgd"
+    if optimizer == "muon" and (own or model == "mlp"):
+        raise UsageError("`optimizer=muon` is for the built-in convnets. Use `optimizer=adamw`.")
+    sgd, is_small = optimizer == "sgd", model in ("small", "quick")
+    rate = {"sgd": 0.1, "muon": 0.08}.get(optimizer, 0.005 if images or own else 0.02)
     defaults: Options = {
         "model": model,
+        "rule": default_rule(options),
         "epochs": 10 if images else 100,
-        "batch_size": 128 if rows >= 2000 else 32,
-        "learning_rate": 0.1 if sgd else 0.005 if images or own else 0.02,
-        "weight_decay": 1e-4 if sgd else 0.05 if images and optimizer == "adamw" else 0.0,
-        "pad": min(example_shape[:2]) // (16 if model == "small" else 8) if augment else 0,
-        "flip": augment and mirrors,
+        "batch_size": 32 if rows < 2000 else 256 if recipe else 128,
+        "learning_rate": rate,
+        "weight_decay": 1e-4 if sgd else 0.05 if images and optimizer != "adam" else 0.0,
+        "pad": min(example_shape[:2]) // (16 if is_small else 8) if augment else 0,
+        "flip": given["views"] or (augment and mirrors),
         "pixel_max": "1",
         "noise": 0.01 if images else 0.1,
         "noise_units": "pixels" if "noise" in options else "normalised",
         "num_samples": 2 if given["sampling"] == "antithetic" else 1 if images else 16,
     }
-    return Settings(**(defaults | options))
+    return _checked_pad(Settings(**(defaults | recipe | options)), example_shape)
+
+
+def _checked_pad(settings: Settings, example_shape: tuple[int, ...]) -> Settings:
+    if settings.reflect and settings.pad >= (side := min(example_shape[:2])):
+        raise UsageError(f"`pad` reflects the image, so it must be below its side, {side}.")
+    return settings

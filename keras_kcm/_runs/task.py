@@ -17,12 +17,14 @@ class Task:
         logits: False if the network ends in a softmax or a sigmoid.
         hinge: A single output is a margin, trained on the labels -1 and +1.
         one_hot: Several outputs are trained on one-hot labels, which Mixup can blend.
+        smoothing: The share of each label that is spread over all classes.
     """
 
     outputs: int
     logits: bool = True
     hinge: bool = False
     one_hot: bool = False
+    smoothing: float = 0.0
 
     def encode(self, y: tf.Tensor) -> tf.Tensor:
         """From class indices to what the loss takes."""
@@ -35,9 +37,9 @@ class Task:
         if self.hinge:
             return losses.Hinge()
         if self.outputs == 1:
-            return keras.losses.BinaryCrossentropy(from_logits=self.logits)
+            return keras.losses.BinaryCrossentropy(self.logits, self.smoothing)
         if self.one_hot:
-            return keras.losses.CategoricalCrossentropy(from_logits=self.logits)
+            return keras.losses.CategoricalCrossentropy(self.logits, self.smoothing)
         return keras.losses.SparseCategoricalCrossentropy(from_logits=self.logits)
 
     def metric(self) -> keras.Metric | str:

@@ -95,10 +95,10 @@ def _fit(
             write(history[-1])
             say(_summary(history[-1], settings.epochs), verbose and log_epochs)
     if devices.is_chief:
-        served = _served(run, [w.numpy() for w in best or model.weights])
-        if (
-            place is folder and folder.model_file.exists()
-        ):  # Put there while the run was unfinished.
+        if best:
+            model.set_weights([variable.numpy() for variable in best])
+        served = _served(run, model)
+        if place is folder and folder.model_file.exists():  # Put there since the run began.
             replacement.set_aside(folder, [folder.model_file], verbose)
         place.finish(served, history, _result(run, served, history))
 
@@ -137,7 +137,8 @@ def _batches(run: Run, split: Split, batch_size: int, **options: Any) -> tf.data
 
 def _epoch(run: Run, model: KCM, index: int, callback: keras.callbacks.Callback) -> Epoch:
     settings, start = run.settings, time.perf_counter()
-    augment = {"seed": (settings.seed, index), "pad": settings.pad, "flip": settings.flip}
+    augment = {name: getattr(settings, name) for name in ("pad", "flip", "reflect", "alternate")}
+    augment["seed"] = settings.seed, index
     logs = model.fit(
         _batches(run, run.train, settings.batch_size, **augment),
         initial_epoch=index,
@@ -183,11 +184,14 @@ def _summary(epoch: Epoch, epochs: int) -> str:
     return f"{start}{scores}  {epoch['seconds']:.1f} s"
 
 
-def _served(run: Run, weights: list[np.ndarray]) -> KCM:
+def _served(run: Run, trained: KCM) -> KCM:
     """The model as it is saved: on one device, in float32, and ready to evaluate."""
     served = run.build(for_training=False)
-    served.set_weights(weights)
-    loss = dataclasses.replace(run.task, one_hot=False).loss()
+    if run.settings.views:  # Its offsets are of another noise.
+        served.base.set_weights(trained.base.get_weights())
+    else:
+        served.set_weights(trained.get_weights())
+    loss = dataclasses.replace(run.task, one_hot=False, smoothing=0.0).loss()
     metrics = ["accuracy"] if run.task.outputs > 1 or not run.task.logits else None
     served.compile("sgd", loss, metrics=metrics)  # An optimiser with no state.
     served.optimizer.build(served.trainable_variables)

@@ -8,6 +8,7 @@ import numpy as np
 from keras import layers
 
 from keras_kcm._core import arguments
+from keras_kcm.applications.normalization import BatchNormalization
 
 Channels = Sequence[float] | float | None
 
@@ -16,7 +17,9 @@ def _uniform(fan_in: int) -> keras.Initializer:
     return keras.initializers.RandomUniform(-(fan_in**-0.5), fan_in**-0.5)
 
 
-def image_input(input_shape: Sequence[int], mean: Channels, std: Channels) -> tuple[Any, Any]:
+def image_input(
+    input_shape: Sequence[int], mean: Channels, std: Channels
+) -> tuple[keras.KerasTensor, keras.KerasTensor]:
     """The input, and the input normalised."""
     if len(input_shape) != 3:
         raise ValueError(
@@ -27,7 +30,7 @@ def image_input(input_shape: Sequence[int], mean: Channels, std: Channels) -> tu
     return inputs, normalize(inputs, mean, std)
 
 
-def normalize(x: Any, mean: Channels, std: Channels) -> Any:
+def normalize(x: keras.KerasTensor, mean: Channels, std: Channels) -> keras.KerasTensor:
     if mean is None and std is None:
         return x
     scale = 1 / np.asarray(1.0 if std is None else std, float)
@@ -35,7 +38,9 @@ def normalize(x: Any, mean: Channels, std: Channels) -> Any:
     return layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")(x)
 
 
-def conv(x: Any, filters: int, size: int = 3, stride: int = 1, **options: Any) -> Any:
+def conv(
+    x: keras.KerasTensor, filters: int, size: int = 3, stride: int = 1, **options: Any
+) -> keras.KerasTensor:
     options = {"padding": "same", "use_bias": False, **options}
     if stride > 1 and size == 3:  # "same" would pad the far sides only.
         x, options["padding"] = layers.ZeroPadding2D(1)(x), "valid"
@@ -43,24 +48,24 @@ def conv(x: Any, filters: int, size: int = 3, stride: int = 1, **options: Any) -
     return layers.Conv2D(filters, size, stride, kernel_initializer=initializer, **options)(x)
 
 
-def norm(x: Any, synchronized: bool) -> Any:
-    return layers.BatchNormalization(momentum=0.9, epsilon=1e-5, synchronized=synchronized)(x)
+def norm(x: keras.KerasTensor, synchronized: bool) -> keras.KerasTensor:
+    return BatchNormalization(momentum=0.9, epsilon=1e-5, synchronized=synchronized)(x)
 
 
-def norm_relu(x: Any, synchronized: bool) -> Any:
+def norm_relu(x: keras.KerasTensor, synchronized: bool) -> keras.KerasTensor:
     return layers.Activation("relu")(norm(x, synchronized))
 
 
-def dense(x: Any, units: int, **options: Any) -> Any:
+def dense(x: keras.KerasTensor, units: int, **options: Any) -> keras.KerasTensor:
     fan_in = x.shape[-1]
     return layers.Dense(
         units, kernel_initializer=_uniform(fan_in), bias_initializer=_uniform(fan_in), **options
     )(x)
 
 
-def logits(x: Any, num_classes: int) -> Any:
+def logits(x: keras.KerasTensor, num_classes: int) -> keras.KerasTensor:
     return dense(x, arguments.count("num_classes", num_classes), dtype="float32", name="logits")
 
 
-def pooled_logits(x: Any, num_classes: int) -> Any:
+def pooled_logits(x: keras.KerasTensor, num_classes: int) -> keras.KerasTensor:
     return logits(layers.GlobalAveragePooling2D(name="features")(x), num_classes)

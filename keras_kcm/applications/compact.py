@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 
 import keras
+import numpy as np
 from keras import layers
+from scipy import fft
 
 from keras_kcm.applications import blocks
+from keras_kcm.applications.normalization import BatchNormalization
 
 
 def small(
@@ -19,12 +22,42 @@ def small(
     """A residual convnet of half a million parameters that halves the image at once."""
     inputs, x = blocks.image_input(input_shape, mean, std)
     x = blocks.norm_relu(blocks.conv(x, 32, size=2, stride=2, dtype="float32"), synchronized)
+    return keras.Model(inputs, _residual_body(x, num_classes, synchronized), name="small")
+
+
+def quick(
+    input_shape: Sequence[int] = (32, 32, 3),
+    num_classes: int = 10,
+    *,
+    mean: blocks.Channels = None,
+    std: blocks.Channels = None,
+    synchronized: bool = False,
+) -> keras.Model:
+    """`small` behind a frozen stem that whitens 2 x 2 patches, so that it learns in fewer steps.
+
+    Cosines over position and colour are close to a photograph's principal components, so the stem
+    needs no data. It amplifies faint detail, and with that any noise that training did not have.
+    """
+    inputs, x = blocks.image_input(input_shape, mean, std)
+    patch = (2, 2, x.shape[-1])
+    units = np.eye(np.prod(patch)).reshape(*patch, -1)
+    cosines = fft.idctn(units, axes=(0, 1, 2), norm="ortho")
+    options = {"use_bias": False, "trainable": False, "dtype": "float32"}
+    stem = layers.Conv2D(2 * cosines.shape[-1], 2, 2, "same", **options)
+    x = stem(x)
+    stem.set_weights([np.concatenate([cosines, -cosines], -1)])  # The ReLU then loses nothing.
+    options = {"center": False, "scale": False, "synchronized": synchronized}
+    x = layers.Activation("relu")(BatchNormalization(momentum=0.9, epsilon=5e-4, **options)(x))
+    return keras.Model(inputs, _residual_body(x, num_classes, synchronized), name="quick")
+
+
+def _residual_body(x: keras.KerasTensor, num_classes: int, synchronized: bool) -> keras.KerasTensor:
     for filters in (64, 128):
         x = layers.MaxPooling2D(padding="same")(blocks.conv(x, filters))
         x = blocks.norm_relu(x, synchronized)
         y = blocks.norm_relu(blocks.conv(x, filters), synchronized)
         x = layers.Add()([x, blocks.norm_relu(blocks.conv(y, filters), synchronized)])
-    return keras.Model(inputs, blocks.pooled_logits(x, num_classes), name="small")
+    return blocks.pooled_logits(x, num_classes)
 
 
 def cat_dog(

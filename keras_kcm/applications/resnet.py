@@ -1,7 +1,6 @@
 """ResNets for small images: a 3x3 stem, no max-pooling, and basic blocks in four stages."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 from keras import layers
@@ -9,7 +8,9 @@ from keras import layers
 from keras_kcm.applications import blocks
 
 
-def _basic_block(x: Any, filters: int, stride: int, synchronized: bool) -> Any:
+def _basic_block(
+    x: keras.KerasTensor, filters: int, stride: int, synchronized: bool
+) -> keras.KerasTensor:
     y = blocks.norm_relu(blocks.conv(x, filters, stride=stride), synchronized)
     y = blocks.norm(blocks.conv(y, filters), synchronized)
     if stride > 1:

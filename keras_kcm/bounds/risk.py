@@ -12,9 +12,10 @@ from keras_kcm._adapters.examples import Examples
 from keras_kcm._core import arguments
 from keras_kcm.bounds.estimate import Estimate, mean_of
 from keras_kcm.bounds.relu_network import weight_matrices
-from keras_kcm.layers.unwrap import base_and_noise
+from keras_kcm.layers import CutMix
+from keras_kcm.layers.unwrap import base_and_input_noise
 from keras_kcm.noise import Gaussian
-from keras_kcm.noise.config import as_noise
+from keras_kcm.noise.config import as_additive
 
 _MOMENT_VALUES = 2**20
 
@@ -100,7 +101,8 @@ def risk_bounds(
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"`{name}` must be positive and finite, got {value!r}.")
     mixup_weight = _mixup_weight(model, mixup)
-    model, noise = base_and_noise(model, noise)
+    model, noise = base_and_input_noise(model, noise)
+    noise = as_additive(noise, "The bound")
     matrices, folded = weight_matrices(model)
     examples = Examples(x)
     n, width = examples.rows.shape
@@ -111,7 +113,7 @@ def risk_bounds(
     ranks = tuple(int(np.linalg.matrix_rank(matrix)) for matrix in matrices)
     num_weights = sum(matrix.size for matrix in matrices)
     input_norm = math.sqrt(np.square(examples.rows, dtype=np.float64).sum(axis=1).max() + folded)
-    bandwidth, moment = _noise_moment(as_noise(noise), examples.shapes[0], seed)
+    bandwidth, moment = _noise_moment(noise, examples.shapes[0], seed)
     smoothed_norm = 3 * bandwidth * moment.value + input_norm
     per_unit_norm = _complexity_per_unit_norm(norms, ranks, num_weights, n)
     if loss_bound is None:
@@ -175,6 +177,8 @@ def _mixup_weight(model: Any, alpha: float | None) -> float:
     """The mean of `min(lambda, 1 - lambda)` under Beta(alpha, alpha)."""
     probability = 1.0
     if alpha is None and (layer := getattr(model, "mixup", None)) is not None:
+        if isinstance(layer, CutMix) or getattr(model.smoothed, "at", None):
+            raise ValueError("The bound is for Mixup of the inputs. Pass `mixup=`, or 0 for none.")
         alpha, probability = layer.alpha, layer.probability
     if not alpha:
         return 0.0

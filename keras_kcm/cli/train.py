@@ -23,7 +23,8 @@ def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
 
 def run(args: argparse.Namespace) -> None:
     given = settings.checked(training.given_options(args))
-    folder = RunFolder(training.out(args, "{rule}-seed-{seed}".format(**DEFAULTS | given)))
+    named = DEFAULTS | {"rule": settings.default_rule(given)} | given
+    folder = RunFolder(training.out(args, "{rule}-seed-{seed}".format(**named)))
     if folder.successor.finished:  # Before the model is read, which may be the one it replaces.
         with files.locked(folder.path):
             replacement.complete(folder, verbose=True)

@@ -76,7 +76,10 @@ def prepare(
         say(line, place.is_chief)
     say(place.describe())
     is_own = options.get("model", MODELS[0]) not in MODELS
-    if not is_own and data.example_shape[2:] == (3,) and not data.mirrors and "flip" not in options:
+    may_differ = len(data.example_shape) == 3 and not data.mirrors and "flip" not in options
+    if may_differ and options.get("views"):
+        say("--views mirrors images. Leave it out if a mirror changes a class.", place.is_chief)
+    elif may_differ and not is_own and data.example_shape[2] == 3:
         say("Images are not mirrored. If a mirror keeps their class, --flip helps.", place.is_chief)
     return place, data, _own_model(options, data) if is_own else None
 

@@ -75,8 +75,8 @@ class Dataflow:
                     pending += [y for y in op.outputs if y.dtype.is_floating]
         return list(found.values())
 
-    def between(self, source: tf.Tensor, target: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
-        """The function that computes one tensor of the graph from another."""
+    def between(self, source: tf.Tensor, target: Tensors) -> Callable[[tf.Tensor], Tensors]:
+        """The function that computes tensors of the graph from an earlier one."""
         return self._function.prune(source, target)
 
     @contextlib.contextmanager

@@ -1,6 +1,9 @@
 """Tells the inputs that are quantities from those that noise or Mixup would turn into nonsense."""
 
+from collections.abc import Callable
+
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core.keras_internals import all_layers
@@ -18,9 +21,10 @@ _INDEX_LAYERS = (
 )
 
 
-def discrete_inputs(network: keras.Layer, specs: Specs) -> list[bool]:
+def discrete_inputs(network: keras.Layer, specs: Specs) -> list[np.ndarray]:
     """For each input, whether `network` reads it as indices, flags or text.
 
+    The answer is one bool, or for a table that is only partly so, one for each column.
     That is so if it is declared as other than a float. Keras declares token inputs as float32 by
     default, so it is also so if its values reach a layer that takes indices, or a cast to integers,
     before a Keras layer has treated them as quantities.
@@ -33,7 +37,7 @@ def discrete_inputs(network: keras.Layer, specs: Specs) -> list[bool]:
         discrete = [spec.dtype in ("string", "bool") for spec in flat]
     given_integers = any("int" in spec.dtype and spec.dtype != "uint8" for spec in flat)
     if all(discrete) or not (given_integers or any(map(_takes_integers, all_layers(network)))):
-        return discrete
+        return list(map(np.array, discrete))
 
     as_floats = [
         keras.KerasTensor(spec.shape, spec.dtype if known else "float32")
@@ -41,8 +45,9 @@ def discrete_inputs(network: keras.Layer, specs: Specs) -> list[bool]:
     ]
     flow = dataflow.trace(network, keras.tree.pack_sequence_as(specs, as_floats), training=False)
     if flow is None:  # It cannot even be traced with its integers made floats.
-        return ["float" not in spec.dtype for spec in flat]
-    return [known or _is_index(flow, x) for known, x in zip(discrete, flow.inputs, strict=True)]
+        return [np.array("float" not in spec.dtype) for spec in flat]
+    pairs = zip(discrete, flow.inputs, strict=True)
+    return [np.array(known) if known or x is None else _indices(flow, x) for known, x in pairs]
 
 
 def _takes_integers(layer: keras.Layer) -> bool:
@@ -54,15 +59,46 @@ def _takes_integers(layer: keras.Layer) -> bool:
     )
 
 
-def _is_index(flow: dataflow.Dataflow, x: tf.Tensor | None) -> bool:
-    def is_quantity(_: tf.Tensor, op: tf.Operation) -> bool:
-        return any(_takes_quantities(call.layer) for call in flow.owners(op))
+def _indices(flow: dataflow.Dataflow, x: tf.Tensor) -> np.ndarray:
+    def is_index(op: tf.Operation) -> bool:
+        casts = op.type == "Cast" and op.outputs[0].dtype.is_integer
+        return casts or any(isinstance(call.layer, _INDEX_LAYERS) for call in flow.owners(op))
 
-    return any(
-        (op.type == "Cast" and op.outputs[0].dtype.is_integer)
-        or any(isinstance(call.layer, _INDEX_LAYERS) for call in flow.owners(op))
-        for op in flow.reached([x], is_quantity)
-    )
+    read: list[tf.Tensor] = []
+
+    def ends(tensor: tf.Tensor, op: tf.Operation) -> bool:
+        if any(_takes_quantities(call.layer) for call in flow.owners(op)):
+            return True
+        if is_index(op):
+            read.append(tensor)
+        return is_index(op)
+
+    flow.reached([x], ends)
+    width = x.shape[-1] if len(x.shape) > 1 else None
+    if not read or not width or any(tensor is x for tensor in read):
+        return np.array(bool(read))
+    try:
+        with tf.init_scope():
+            return _columns(flow.between(x, read), [size or 1 for size in x.shape], x.dtype)
+    except Exception:  # The indices depend on another input too, or the user's code needs more.
+        return np.array(True)
+
+
+def _columns(
+    indices_of: Callable[[tf.Tensor], list[tf.Tensor]], shape: list[int], dtype: tf.DType
+) -> np.ndarray:
+    """The columns in which a NaN reaches the indices. If none does, all count."""
+
+    def search(columns: np.ndarray) -> list[int]:
+        trial = np.ones(shape)
+        trial[..., columns] = np.nan
+        if not any(np.isnan(y).any() for y in indices_of(tf.cast(trial, dtype))):
+            return []
+        halves = np.array_split(columns, 2)
+        return list(columns) if len(columns) == 1 else search(halves[0]) + search(halves[1])
+
+    found = np.isin(np.arange(shape[-1]), search(np.arange(shape[-1])))
+    return found if found.any() and not found.all() else np.array(True)
 
 
 def _takes_quantities(layer: keras.Layer) -> bool:

@@ -33,10 +33,11 @@ def require_layer(name: str, layer: object) -> None:
 
 
 def is_stock(layer: keras.Layer) -> bool:
-    """Whether `layer` itself runs Keras's own code and nothing else."""
+    """Whether `layer` itself runs nothing but Keras's own code, or that of our networks."""
     functions = [getattr(layer, name, None) for name in ("activation", "recurrent_activation")]
     modules = [getattr(part, "__module__", "") for part in (type(layer), *functions) if part]
-    return all(m.startswith("keras.") for m in modules) and not isinstance(layer, _RUN_OTHER_CODE)
+    is_known = all(name.startswith(("keras.", "keras_kcm.applications.")) for name in modules)
+    return is_known and not isinstance(layer, _RUN_OTHER_CODE)
 
 
 def has_preprocessor(layer: keras.Layer) -> bool:

@@ -1,8 +1,9 @@
 """The kernel-convoluted layer."""
 
+import contextlib
 import functools
-import random
-from collections.abc import Mapping, MutableMapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
 import keras
@@ -12,16 +13,17 @@ import tensorflow as tf
 from keras_kcm._core import arguments, keras_internals
 from keras_kcm._core.keras_internals import all_layers, with_mask
 from keras_kcm._core.types import Config, Shapes, Specs, Tensors
-from keras_kcm.layers import averaging, inspection, offsets, precision, stacking
-from keras_kcm.layers.discrete import discrete_inputs
-from keras_kcm.layers.network import as_network
-from keras_kcm.layers.padding import Padding, masking_layers
+from keras_kcm.layers import averaging, cutting, inspection, offsets, precision, stacking
+from keras_kcm.layers.placement import Placement, check_outputs
 from keras_kcm.layers.reusable import as_layer
 from keras_kcm.layers.seeded import SeededLayer
-from keras_kcm.layers.survey import Survey, Surveyor
+from keras_kcm.layers.survey import Survey
 from keras_kcm.noise import config as noise_config
 from keras_kcm.noise import sampling as schemes
 from keras_kcm.noise.base import Noise
+
+OPTIONS = ["num_samples", "gradient_samples", "inference_samples", "sampling", "share_noise"]
+OPTIONS += ["inference", "chunk_size", "seed", "at"]
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")
@@ -55,7 +57,11 @@ class KernelConvoluted(SeededLayer):
         chunk_size: The most draws evaluated in one pass at inference, and among the training draws
             that carry no gradient. It bounds memory and does not change the result.
         seed: Makes the draws repeatable.
+        at: The name of a layer of a Functional or Sequential `layer`. The noise goes on its output
+            instead of the input, and what comes before it runs once.
     """
+
+    _CONSTANT = (*OPTIONS, "layer", "noise")
 
     def __init__(
         self,
@@ -70,6 +76,7 @@ class KernelConvoluted(SeededLayer):
         inference: str = "fixed",
         chunk_size: int | None = None,
         seed: int | None = None,
+        at: str | None = None,
         **kwargs: Any,
     ) -> None:
         layer = as_layer(layer)
@@ -88,6 +95,8 @@ class KernelConvoluted(SeededLayer):
         self.share_noise = bool(share_noise)
         self.inference = arguments.choice("inference", inference, ("fixed", "random"))
         self.chunk_size = _optional_count("chunk_size", chunk_size)
+        self.at = at
+        self._mixing = _Untracked(threading.local())  # Each replica traces in a thread of its own.
         self._input_dtypes = _Untracked(None)
         self._offsets: dict[str, offsets.Offsets] = {}
         self._check_options()
@@ -98,6 +107,14 @@ class KernelConvoluted(SeededLayer):
         return self._noise.value
 
     @property
+    def _parts(self) -> list[Noise]:
+        return [part for noise in keras.tree.flatten(self.noise) if noise for part in noise.parts]
+
+    @property
+    def placement(self) -> Placement:
+        return self._placement.value
+
+    @property
     def metrics(self) -> list[keras.Metric]:
         """Without a compiled inner model's idle trackers, which would hide the outer model's."""
         compiled = [part for part in all_layers(self.layer) if getattr(part, "compiled", False)]
@@ -105,12 +122,16 @@ class KernelConvoluted(SeededLayer):
         return [metric for metric in super().metrics if id(metric) not in idle]
 
     def _check_options(self) -> None:
+        if self.at is not None:
+            cutting.check_name(self.layer, self.at)
+            if keras.tree.is_nested(self.noise):
+                raise ValueError("With `at`, `noise` is that of one layer's output. Give just one.")
         if (self.gradient_samples or 0) > self.num_samples:
             raise ValueError(
                 f"`gradient_samples` ({self.gradient_samples}) cannot exceed `num_samples` "
                 f"({self.num_samples}). Lower it, or leave it out to use every draw."
             )
-        noises = [noise for noise in keras.tree.flatten(self.noise) if noise is not None]
+        noises = self._parts
         symmetric = all(noise.symmetric for noise in noises)
         pairs = self.inference == "fixed" and any(noise.symmetric for noise in noises)
         default = self.num_samples + (self.num_samples % 2 if pairs else 0)
@@ -143,7 +164,7 @@ class KernelConvoluted(SeededLayer):
 
     def can_build_for(self, specs: Specs) -> bool:
         # A scale for each position along an axis of unknown size has to wait for an example.
-        noises = inspection.noise_per_input(self.layer, self.noise, specs)
+        noises = inspection.noise_per_input(self.layer, None if self.at else self.noise, specs)
         for noise, spec in zip(noises, keras.tree.flatten(specs), strict=True):
             if noise is not None and self.inference == "fixed":
                 noise.check_shape(spec.shape[1:])
@@ -156,35 +177,14 @@ class KernelConvoluted(SeededLayer):
     def build(self, input_shape: Shapes) -> None:
         specs = self._specs(input_shape)
         self._input_specs = _Untracked(specs)
-        noises = inspection.noise_per_input(self.layer, self.noise, specs)
-        self._noises = _Untracked(noises)
         with tf.init_scope():
-            if inspection.declared_inputs(self.layer) is None:
-                # Its weights must exist before a loop or a throwaway scope first calls it.
-                network = as_network(self.layer)
-                trace = network.compute_output_spec if network.built else network
-                try:
-                    trace(self._as_perturbed(specs))
-                except (TypeError, ValueError):  # It needs integers, which is reported below.
-                    trace(specs)
-            self._network = _Untracked(as_network(self.layer))
-        self._surveyor = Surveyor(self._network.value, [noise is not None for noise in noises])
-        if not any(noises):
-            return
-        discrete = self.discrete_inputs()
-        for index, (noise, spec) in enumerate(zip(noises, keras.tree.flatten(specs), strict=True)):
-            if noise is None:
-                continue
-            if discrete[index]:
-                raise ValueError(
-                    f"`noise` would perturb input {index} (shape {spec.shape}), which "
-                    f"'{self.layer.name}' reads as integers, flags or text, as an Embedding does. "
-                    "Give that input None in a dict or list of noises, wrap only the layers after "
-                    "the embedding, or declare an image input as float32."
-                )
-            noise.check_shape(spec.shape[1:])
-            if self.inference == "fixed":
-                self._offsets[str(index)] = self._draw_offsets(index, noise, spec.shape[1:])
+            placed = Placement(self.layer, self.noise, self.at, specs, self._noise_dtype)
+        self._placement = _Untracked(placed)
+        options: Config = {"scheme": self.sampling, "count": self._num_inference, "seed": self.seed}
+        for index, spec in enumerate(keras.tree.flatten(placed.specs)):
+            if (noise := placed.noises[index]) is not None and self.inference == "fixed":
+                options |= {"dtype": placed.dtype, "origin": self._origin()}
+                self._offsets.update(offsets.draw(noise, index, spec.shape[1:], **options))
 
     def _specs(self, input_shape: Shapes) -> Specs:
         declared, stateful = (
@@ -201,27 +201,9 @@ class KernelConvoluted(SeededLayer):
         typed = [keras.KerasTensor(x.shape, dtype) for x, dtype in zip(flat, dtypes, strict=True)]
         return keras.tree.pack_sequence_as(specs, typed)
 
-    def _as_perturbed(self, specs: Specs) -> Specs:
-        """The inputs as they reach the layer: integer images have become floats."""
-        flat = [
-            keras.KerasTensor(spec.shape, self._noise_dtype)
-            if noise is not None or spec.dtype == "uint8"
-            else spec
-            for spec, noise in zip(keras.tree.flatten(specs), self._noises.value, strict=True)
-        ]
-        return keras.tree.pack_sequence_as(specs, flat)
-
-    def discrete_inputs(self) -> list[bool]:
-        return discrete_inputs(self._network.value, self._input_specs.value)
-
-    def _draw_offsets(self, index: int, noise: Noise, shape: Shapes) -> offsets.Offsets:
-        seed = random.getrandbits(31) if self.seed is None else self.seed + 7919 * index
-        shape, count = offsets.tile_shape(shape), self._num_inference
-        values = offsets.draw(self.sampling, noise, shape, count, seed, self._noise_dtype)
-        return offsets.Offsets(values, self._noise_identity(), f"offsets_{index}")
-
-    def _noise_identity(self) -> str:
-        return noise_config.identity(noise_config.describe(self.noise))
+    def _origin(self) -> str:
+        """Tells this layer's offsets from those of another noise, or for another place."""
+        return noise_config.identity(noise_config.describe(self.noise)) + (self.at or "")
 
     @property
     def _noise_dtype(self) -> str:
@@ -231,20 +213,30 @@ class KernelConvoluted(SeededLayer):
 
     # Calling
 
+    @contextlib.contextmanager
+    def mixing(self, mix: Callable[[Tensors], Tensors]) -> Iterator[None]:
+        """Meanwhile, a call with `at` passes the tensors that cross the cut through `mix`."""
+        self._mixing.value.mix = mix
+        try:
+            yield
+        finally:
+            del self._mixing.value.mix
+
     def call(self, inputs: Tensors, training: bool | None = None, mask: Tensors = None) -> Tensors:
-        network, noises, training = self._network.value, self._noises.value, bool(training)
-        flat = keras.tree.flatten(inputs)
+        placed, training = self.placement, bool(training)
+        network, flat = placed.network, keras.tree.flatten(inputs)
         masks = [None] * len(flat) if mask is None else keras.tree.flatten(mask)
-        flat = [
-            with_mask(x if noise is None or x is None else self._as_quantity(x), mask)
-            for x, mask, noise in zip(flat, masks, noises, strict=True)
-        ]
+        inputs = keras.tree.pack_sequence_as(inputs, list(map(with_mask, flat, masks)))
+        if placed.cut is not None:
+            inputs = placed.cut.front(inputs, training=training)
+            inputs = getattr(self._mixing.value, "mix", lambda x: x)(inputs)
+        flat = placed.as_quantities(keras.tree.flatten(inputs))
         inputs = keras.tree.pack_sequence_as(inputs, flat)
-        if not any(noises):
+        if not any(placed.noises):
             return network(inputs, training=training)
 
         total = self.num_samples if training else self._num_inference
-        survey = self._surveyor(inputs, training)
+        survey = placed.survey(inputs, training)
         self._check_repeatable(survey, total, training)
         passes = averaging.schedule(
             network,
@@ -263,20 +255,8 @@ class KernelConvoluted(SeededLayer):
 
         with precision.in_float32(survey.in_float32):
             outputs = averaging.average(evaluate, passes, survey.class_axes)
+        check_outputs(self._parts, outputs)
         return precision.restore(outputs, survey.output_dtypes) if survey.in_float32 else outputs
-
-    def padding(self, inputs: Tensors) -> list[Padding | None]:
-        if not masking_layers(self.layer):
-            return [None] * len(keras.tree.flatten(inputs))
-        return self._surveyor(inputs, training=True).padding
-
-    def _as_quantity(self, x: tf.Tensor) -> tf.Tensor:
-        if not stacking.can_stack([x]):
-            raise TypeError(
-                f"`noise` needs a dense input, got a {type(x).__name__}. Pad it, or give that "
-                "input None in a dict or list of noises."
-            )
-        return tf.cast(x, self._noise_dtype)
 
     def _check_repeatable(self, survey: Survey, total: int, training: bool) -> None:
         if survey.unrepeatable and total > 1:
@@ -296,34 +276,35 @@ class KernelConvoluted(SeededLayer):
 
     def _draws(
         self, flat: list[tf.Tensor | None], training: bool, total: int, longest_run: int
-    ) -> list[schemes.Draws | None]:
+    ) -> list[list[tuple[Noise, schemes.Draws]]]:
+        """For each input, the parts of its noise with their draws."""
         seed = self._next_seed() if training or self.inference == "random" else None
+        options: Config = {"total": total, "longest_run": longest_run}
+        options["dtype"] = self.placement.dtype
 
-        def source(index: int, noise: Noise | None, x: tf.Tensor | None) -> schemes.Draws | None:
+        def draws(index: int, noise: Noise | None, x: tf.Tensor | None) -> Iterator[Any]:
             if noise is None or x is None:
-                return None
+                return
             noise.check_shape(x.shape[1:])
-            if seed is None:
-                return self._offsets[str(index)].draws(x)
             rows, *example_shape = keras.ops.shape(x)
-            return schemes.make_draws(
-                self.sampling,
-                noise,
-                [1 if self.share_noise else rows, *example_shape],
-                total=total,
-                longest_run=longest_run,
-                seed=schemes.fold_in(seed, index + 1),
-                dtype=self._noise_dtype,
-            )
+            shape = [1 if self.share_noise else rows, *example_shape]
+            for position, stream in enumerate(schemes.streams(noise, index)):
+                part = noise.parts[position]
+                if seed is None:
+                    stored = self._offsets[offsets.key(index, position)]
+                    yield part, stored.draws(part.draw_shape(example_shape))
+                else:
+                    own = schemes.fold_in(seed, stream + 1)
+                    yield part, schemes.make_draws(self.sampling, part, shape, seed=own, **options)
 
-        return list(map(source, range(len(flat)), self._noises.value, flat))
+        return list(map(list, map(draws, range(len(flat)), self.placement.noises, flat)))
 
     def compute_output_spec(
         self, inputs: Specs, training: bool | None = None, mask: Specs = None
     ) -> Specs:
         if not self.built:
             return self(inputs)
-        return self._network.value.compute_output_spec(self._as_perturbed(inputs))
+        return self.placement.output_spec(inputs)
 
     def compute_output_shape(self, input_shape: Shapes) -> Shapes:
         return self.layer.compute_output_shape(input_shape)
@@ -339,25 +320,26 @@ class KernelConvoluted(SeededLayer):
     def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         super().save_own_variables(store)
         store["noise"] = np.frombuffer(noise_config.describe(self.noise).encode(), np.uint8)
+        if self.at:
+            store["at"] = np.frombuffer(self.at.encode(), np.uint8)
         for variable in self._offsets.values():
             store[variable.name] = variable.numpy()
 
     def load_own_variables(self, store: Mapping[str, np.ndarray]) -> None:
         super().load_own_variables(store)
-        names = set(store.keys())
-        if "noise" in names:
-            saved = noise_config.identity(np.asarray(store["noise"]).tobytes().decode())
-            if saved != self._noise_identity():
-                return  # The file's offsets are of another noise, so the layer keeps its own.
-        own = {variable.name: tuple(variable.shape) for variable in self._offsets.values()}
-        found = {name: store[name].shape for name in sorted(names - {"seed_state", "noise"})}
-        if found.keys() != own.keys() or any(
-            (shape[0], len(shape)) != (own[name][0], len(own[name]))
-            for name, shape in found.items()
-        ):
+        names = {"noise", "at"} & set(store.keys())
+        text = {name: np.asarray(store[name]).tobytes().decode() for name in names}
+        if "noise" in text:
+            is_own = noise_config.identity(text["noise"]) + text.get("at", "") == self._origin()
+        else:  # Files that do not name their noise are of one additive noise on each input.
+            noises = filter(None, keras.tree.flatten(self.noise))
+            is_own = not self.at and all(n.additive and len(n.parts) == 1 for n in noises)
+        if not is_own:
+            return  # The file's offsets are of another noise, so the layer keeps its own.
+        if difference := offsets.mismatch(self._offsets, store):
             self._load_failure = (
-                f"Layer '{self.name}' holds {own}, but the file holds {found}. Build it with the "
-                "`inference` and `inference_samples` that it was saved with."
+                f"Layer '{self.name}' {difference}. Build it with the `inference` and "
+                "`inference_samples` that it was saved with."
             )
             raise ValueError(self._load_failure)
         for key, variable in list(self._offsets.items()):
@@ -366,9 +348,7 @@ class KernelConvoluted(SeededLayer):
                 self._offsets[key] = loaded
 
     def options(self) -> Config:
-        names = ["num_samples", "gradient_samples", "inference_samples", "sampling"]
-        names += ["share_noise", "inference", "chunk_size", "seed"]
-        options = {name: getattr(self, name) for name in names}
+        options = {name: getattr(self, name) for name in OPTIONS}
         return {"noise": noise_config.serialize(self.noise), **options}
 
     def get_config(self) -> Config:

@@ -1,6 +1,6 @@
 """The Mixup layer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -40,9 +40,12 @@ class Mixup(SeededLayer):
             and always under a sparse loss or one that compares rows. For cross-entropy all agree.
         num_classes: Says that the labels are class indices. Alone, the layer returns them one-hot.
         per_example: Draw a lambda for each example, not one for the batch.
-        probability: The chance that an example (or the batch) is mixed at all.
+        probability: The chance that an example (or the batch) is mixed at all. It is the one
+            attribute that can be assigned, as by a callback, and takes effect at the next step.
         seed: Makes the draws repeatable.
     """
+
+    _CONSTANT: tuple[str, ...] = ("alpha", "mix", "num_classes", "per_example", "seed")
 
     def __init__(
         self,
@@ -64,10 +67,27 @@ class Mixup(SeededLayer):
             else arguments.count("num_classes", num_classes, "Or leave it out.", minimum=2)
         )
         self.per_example = bool(per_example)
-        self.probability = arguments.number("probability", probability, maximum=1)
+        # A traced step reads it. As a Keras variable it would join the stored weights.
+        with tf.init_scope():
+            self._chance = tf.Variable(1.0, trainable=False, name="probability")
+        self.probability = probability
         self.built = True
 
-    def pair(self, rows: tf.Tensor) -> Pairing:
+    @property
+    def probability(self) -> float:
+        return self._probability
+
+    @probability.setter
+    def probability(self, value: float) -> None:
+        self._probability = arguments.number("probability", value, maximum=1)
+        with tf.init_scope():
+            self._chance.assign(self._probability if self.alpha else 0)
+
+    def check_inputs(self, quantities: Sequence[Tensors]) -> None:
+        """Raises unless it can mix a batch with these continuous inputs, real or symbolic."""
+
+    def pair(self, quantities: Sequence[tf.Tensor]) -> Pairing:
+        rows = tf.shape(quantities[0])[0]
         seed, count = self._next_seed(), rows if self.per_example else 1
         if under_xla():  # It takes long over each random operation, so there is only one.
             levels, chance, order, swap = tf.unstack(tf.random.stateless_uniform([4, rows], seed))
@@ -77,7 +97,7 @@ class Mixup(SeededLayer):
                 tf.random.stateless_uniform([rows], fold_in(seed, i)) for i in (1, 2, 3)
             )
             share = beta.sample(self.alpha or 1, count, fold_in(seed, 0))
-        share = tf.where(chance[:count] < (self.probability if self.alpha else 0), share, 0)
+        share = tf.where(chance[:count] < self._chance, share, 0)
         share = tf.broadcast_to(share, [rows])
         # Rows stand in a ring of random order, and each takes the next. XLA has no shuffle.
         ring = tf.argsort(order)
@@ -109,7 +129,8 @@ class Mixup(SeededLayer):
             return x if y is None else keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
 
         self._check(x, y, sample_weight)
-        pairing = self.pair(tf.shape(keras.tree.flatten(x)[0])[0])
+        pairing = self.pair(keras.tree.flatten(x))
+        pairing.check_labels(y, sample_weight)
         x = keras.tree.map_structure(pairing.mix, x)
         if y is None:
             return x

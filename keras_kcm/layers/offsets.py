@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -11,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm.noise import sampling
-from keras_kcm.noise.base import Noise, Shape
+from keras_kcm.noise.base import Noise, Shape, Size
+from keras_kcm.noise.transformations import Flip, Transformation
 
 _MAX_BYTES = 2**31
 _TILE = 32  # The stored length of an axis whose size varies.
@@ -21,7 +23,7 @@ _ORIGINS: dict[bytes, set[str]] = defaultdict(set)
 
 
 class Offsets(keras.Variable):
-    """`(draws, *example_shape)` offsets. They repeat as a tile over larger examples.
+    """`(draws, *draw_shape)` offsets of one part of a noise. They tile larger examples.
 
     Args:
         values: The offsets.
@@ -60,19 +62,21 @@ class Offsets(keras.Variable):
         self.assign(tf.fill(self.shape, tf.constant(np.nan, self.dtype)))
         return Offsets(values, self._origin, self.name)
 
-    def draws(self, x: tf.Tensor) -> sampling.Draws:
-        """The offsets for a batch like `x`."""
+    def draws(self, draw_shape: Sequence[Size]) -> sampling.Draws:
         values, last = tf.convert_to_tensor(self), self.shape[0] - 1
 
         def draws(start: int | tf.Tensor, count: int) -> tf.Tensor:
             chosen = tf.gather(values, tf.minimum(start + tf.range(count), last))
-            for axis in range(1, len(x.shape)):
-                if x.shape[axis] != self.shape[axis]:
-                    positions = tf.range(keras.ops.shape(x)[axis]) % self.shape[axis]
-                    chosen = tf.gather(chosen, positions, axis=axis)
+            for axis, size in enumerate(draw_shape, 1):
+                if tf.is_tensor(size) or size != self.shape[axis]:
+                    chosen = tf.gather(chosen, tf.range(size) % self.shape[axis], axis=axis)
             return chosen[:, None]
 
         return draws
+
+
+def key(input_index: int, part_index: int) -> str:
+    return f"{input_index}_{part_index}" if part_index else str(input_index)
 
 
 def tile_shape(example_shape: Shape) -> tuple[int, ...]:
@@ -80,16 +84,45 @@ def tile_shape(example_shape: Shape) -> tuple[int, ...]:
 
 
 def draw(
-    scheme: str, noise: Noise, shape: Sequence[int], count: int, seed: int, dtype: str
-) -> np.ndarray:
-    """`count` offsets of `shape`, unless they would be too large."""
+    noise: Noise,
+    input_index: int,
+    example_shape: Shape,
+    *,
+    scheme: str,
+    count: int,
+    seed: int | None,
+    dtype: str,
+    origin: str,
+) -> dict[str, Offsets]:
+    """By `key`, `count` offsets for each part of one input's noise, unless they are too large."""
+    shape, found = tile_shape(example_shape), {}
     size = count * math.prod(shape) * np.dtype(dtype).itemsize
-    if size > _MAX_BYTES:
+    if size > _MAX_BYTES and any(part.additive for part in noise.parts):
         raise ValueError(
             f"{count} fixed offsets of shape {shape} take {size / 2**30:.1f} GiB, above the limit "
             "of 2. Lower `inference_samples`, or pass `inference='random'`."
         )
-    return sampling.fixed_offsets(scheme, noise, shape, count, seed, dtype)
+    with_flip = any(isinstance(part, Flip) for part in noise.parts)
+    streams = sampling.streams(noise, input_index)
+    for index, part in enumerate(noise.parts):
+        if isinstance(part, Transformation):
+            values = part.stored(count, with_flip).astype(dtype)
+        else:
+            own = random.getrandbits(31) if seed is None else seed + 7919 * streams[index]
+            values = sampling.fixed_offsets(scheme, part, shape, count, own, dtype)
+        name = key(input_index, index)
+        found[name] = Offsets(values, origin, f"offsets_{name}")
+    return found
+
+
+def mismatch(own: Mapping[str, Offsets], store: Mapping[str, np.ndarray]) -> str | None:
+    """How the offsets in a file differ from a layer's, other than as tiles; None if they fit."""
+    held = {variable.name: tuple(variable.shape) for variable in own.values()}
+    found = {name: store[name].shape for name in sorted(store.keys()) if "offsets" in name}
+    fits = found.keys() == held.keys() and all(
+        (shape[0], len(shape)) == (held[name][0], len(held[name])) for name, shape in found.items()
+    )
+    return None if fits else f"holds {held}, but the file holds {found}"
 
 
 def _digest(values: np.ndarray) -> bytes:

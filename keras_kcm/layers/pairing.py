@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from keras_kcm._core.types import Tensors
+
 
 @dataclass(frozen=True)
 class Pairing:
@@ -27,6 +29,13 @@ class Pairing:
         if x.shape[1] == 1 and self.unmixed.shape[1] != 1:  # One value for all the timesteps.
             return other
         return tf.where(to_rank(self.unmixed, len(x.shape)), x, other)
+
+    def is_pasted(self, x: tf.Tensor) -> bool:
+        """Whether each entry of `mix(x)` and `swap(x)` comes from where the image's pixel does."""
+        return False
+
+    def check_labels(self, y: Tensors, weight: Tensors) -> None:
+        """Raises if they cannot follow the inputs."""
 
     def mix(self, x: tf.Tensor) -> tf.Tensor:
         x = as_float(x)

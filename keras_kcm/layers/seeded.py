@@ -15,12 +15,23 @@ from keras_kcm.noise.sampling import fold_in
 class SeededLayer(keras.Layer):
     """The base of the layers that draw random numbers."""
 
+    # Traced steps and stored offsets hold on to these, and would not follow an assignment.
+    _CONSTANT: tuple[str, ...] = ("seed",)
+
     def __init__(self, seed: int | None, **kwargs: Any) -> None:
         # Inputs keep their precision until the noise is in.
         super().__init__(**{"autocast": False, **kwargs})
         self.seed = None if seed is None else arguments.count("seed", seed, minimum=0)
         self._generator = keras.random.SeedGenerator(None if seed is None else self.seed)
         self._load_failure = ""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in self._CONSTANT and hasattr(self, name):
+            raise AttributeError(
+                f"`{name}` cannot change once a {type(self).__name__} is made. Make a new one, and "
+                "wrap the same base again: its weights are shared."
+            )
+        super().__setattr__(name, value)
 
     def _next_seed(self) -> tf.Tensor:
         seed = tf.cast(self._generator.next(), tf.int32)

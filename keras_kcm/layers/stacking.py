@@ -1,12 +1,13 @@
 """An input under several draws of the noise, one after the other along the batch axis."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import keras
 import tensorflow as tf
 
 from keras_kcm._core.keras_internals import get_mask, with_mask
 from keras_kcm.layers.padding import Padding
+from keras_kcm.noise.base import Noise
 from keras_kcm.noise.sampling import Draws
 
 
@@ -18,21 +19,32 @@ def perturb(
     start: int | tf.Tensor,
     count: int,
     x: tf.Tensor | None,
-    draws: Draws | None,
+    sources: Sequence[tuple[Noise, Draws]],
     padding: Padding | None,
 ) -> tf.Tensor | None:
-    """`x` under `count` draws from `start` on, with its mask. Without `draws` it is repeated."""
+    """`x` under `count` draws from `start` on, by each of `sources` in turn, with its mask."""
     if x is None:
         return None
     mask = _repeat(get_mask(x), count)
-    if draws is None:
+    if not sources:
         return with_mask(_repeat(x, count), mask)
-    offsets = draws(start, count)
-    if padding is not None:  # Noise would hide the padding from the Masking layer.
-        offsets = tf.where(padding.of(x), tf.zeros((), x.dtype), offsets)
     rows, *example_shape = keras.ops.shape(x)
     batch = count * rows if isinstance(rows, int) or 0 in x.shape[1:] else -1
-    return with_mask(tf.reshape(x - offsets, [batch, *example_shape]), mask)
+    stacked = x  # It broadcasts to `(count, rows, *example_shape)`.
+    for noise, draws in sources:
+        drawn = draws(start, count)
+        if noise.additive:
+            if padding is not None:  # Noise would hide the padding from the Masking layer.
+                drawn = tf.where(padding.of(x), tf.zeros((), x.dtype), drawn)
+            stacked = noise.apply(stacked, drawn)
+            continue
+        if padding is not None or mask is not None:
+            raise ValueError(f"{noise!r} would move a masked input's padding. Use additive noise.")
+        images = _repeat(x, count) if stacked is x else tf.reshape(stacked, [batch, *example_shape])
+        size = drawn.shape[-1]
+        drawn = tf.reshape(tf.broadcast_to(drawn, [count, rows, size]), [-1, size])
+        stacked = tf.reshape(noise.apply(images, drawn), [count, rows, *example_shape])
+    return with_mask(tf.reshape(stacked, [batch, *example_shape]), mask)
 
 
 def _repeat(x: tf.Tensor | None, count: int) -> tf.Tensor | None:

@@ -17,3 +17,14 @@ def base_and_noise(model: Any, noise: Any = None) -> tuple[Any, Any]:
     if layer is None:
         return model, noise
     return layer.layer, layer.noise if noise is None else noise
+
+
+def base_and_input_noise(model: Any, noise: Any = None) -> tuple[Any, Any]:
+    """The same, for a claim that holds only if the noise is on the input."""
+    layer = smoothing_layer(model)
+    if noise is None and layer is not None and layer.at and layer.noise is not None:
+        raise ValueError(
+            f"The model's noise is on the output of '{layer.at}', which says nothing of its input. "
+            "Pass `noise=` in the units of the input."
+        )
+    return base_and_noise(model, noise)

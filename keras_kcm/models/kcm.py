@@ -6,12 +6,14 @@ import warnings
 from typing import Any, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core import arguments, keras_internals
 from keras_kcm._core.types import Config, Shapes, Specs, Tensors
 from keras_kcm.export import FORMATS, export_model
 from keras_kcm.layers import KernelConvoluted, Mixup, inspection
+from keras_kcm.layers.kernel_convoluted import OPTIONS
 from keras_kcm.layers.reusable import as_layer
 from keras_kcm.models import replicas, weights_files
 from keras_kcm.models.mixed_objective import MixedBatch
@@ -38,9 +40,10 @@ class KCM(keras_internals.Trainer):
         base: Any Keras model, or a loaded SavedModel. Its weights are shared, not copied.
         noise: As for `kcm.layers.KernelConvoluted`. None leaves Mixup alone.
         num_samples: N, the draws averaged in training.
-        mixup: Mixup's alpha, a `kcm.layers.Mixup`, or None.
+        mixup: Mixup's alpha, a `kcm.layers.Mixup` or `CutMix`, or None. A discrete input beside
+            continuous ones takes its partner's value with probability lambda.
         **layer_options: The other arguments of `kcm.layers.KernelConvoluted`, and `name`. `seed`
-            also seeds a Mixup given as a number.
+            also seeds a Mixup given as a number, and `at` also moves the mixing to that layer.
 
     Attributes:
         base: The wrapped model.
@@ -73,6 +76,15 @@ class KCM(keras_internals.Trainer):
         declared = inspection.declared_inputs(base)
         if declared is not None and self.smoothed.can_build_for(declared):
             self.build(keras.tree.map_structure(lambda x: x.shape, declared))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_option = name in OPTIONS and type(self) is KCM  # A subclass may have its own `seed`.
+        if is_option or (name in ("base", "noise", "smoothed", "mixup") and hasattr(self, name)):
+            raise AttributeError(
+                f"`{name}` cannot change once a KCM is made. Wrap the same base again: its weights "
+                "are shared. To end mixing, set `model.mixup.probability = 0`."
+            )
+        super().__setattr__(name, value)
 
     @property
     def base(self) -> keras.Layer:
@@ -129,12 +141,16 @@ class KCM(keras_internals.Trainer):
     def build(self, input_shape: Shapes) -> None:
         if not self.smoothed.built:
             self.smoothed.build(input_shape)
-        if self.mixup is not None and any(self.smoothed.discrete_inputs()):
+        if self.mixup is None:
+            return
+        placed = self.smoothed.placement
+        if all(map(np.all, placed.discrete)):
             raise ValueError(
-                f"`mixup` would blend an input that '{self.base.name}' reads as integers, flags or "
-                "text, as an Embedding does. Pass `mixup=None`, train on embedded inputs, or "
+                f"`mixup` has nothing to blend: '{self.base.name}' reads its input as integers, "
+                "flags or text, as an Embedding does. Pass the embedding's name as `at`, or "
                 "declare an image input as float32."
             )
+        self.mixup.check_inputs(placed.continuous(placed.specs))
 
     def call(self, inputs: Tensors, training: bool | None = None, mask: Tensors = None) -> Tensors:
         mixes = training and self.trainable and self.mixup is not None
@@ -157,13 +173,16 @@ class KCM(keras_internals.Trainer):
     def train_step(self, data: Tensors) -> dict[str, tf.Tensor]:
         self._refuse_overrides("train_step", "compute_loss", "compute_metrics")
         x, y, sample_weight = self._unpack(data)
+        if self.mixup is not None and not self.built:
+            self.build(keras.tree.map_structure(lambda p: None if p is None else tuple(p.shape), x))
         rows = tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
         replica = replicas.ReplicaShare(rows)
-        batch = None if self.mixup is None else MixedBatch(self.mixup, rows)
-        if batch is not None:
-            x = batch.inputs(x, self.smoothed.padding(x))
-
+        batch = None if self.mixup is None else MixedBatch(self.mixup, self.smoothed.placement)
         with tf.GradientTape() as tape, contextlib.ExitStack() as mixing:
+            if batch is not None and self.smoothed.at:
+                mixing.enter_context(self.smoothed.mixing(batch.inputs))
+            elif batch is not None:
+                x = batch.inputs(x)
             y_pred = self(x, training=True)
             labels, weight = y, sample_weight
             if batch is not None and y is not None:
@@ -200,7 +219,11 @@ class KCM(keras_internals.Trainer):
         if inspection.has_preprocessor(self.base):  # The layer preprocesses `x`, after the noise.
             prepared = self.base.preprocess_samples(x, y, sample_weight)
             _, y, sample_weight = keras.utils.unpack_x_y_sample_weight(prepared)
-        return self.smoothed.arrange(x), y, sample_weight
+        # An eager `train_on_batch` hands over arrays, where every other step gets tensors.
+        return keras.tree.map_structure(
+            lambda part: tf.constant(part) if isinstance(part, np.ndarray) else part,
+            (self.smoothed.arrange(x), y, sample_weight),
+        )
 
     def _refuse_overrides(self, *methods: str) -> None:
         """Raises if the base has its own version of a method that this class leaves stock."""

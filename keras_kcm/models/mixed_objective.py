@@ -1,16 +1,16 @@
 """Mixup's objective, from the user's own loss on batches of the size that `fit` gave."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from keras_kcm._core.keras_internals import ThrowawayScope, get_mask
+from keras_kcm._core.keras_internals import ThrowawayScope, all_layers, get_mask, with_mask
 from keras_kcm._core.types import Tensors
 from keras_kcm.layers import Mixup
-from keras_kcm.layers.padding import Padding
 from keras_kcm.layers.pairing import Pairing, as_float, to_rank
+from keras_kcm.layers.placement import Placement
 from keras_kcm.models import loss_traits
 
 
@@ -21,32 +21,44 @@ class MixedBatch:
     any code that reads them. The compiled losses, which `loss` intercepts, get the exact objective.
     """
 
-    def __init__(self, mixup: Mixup, rows: tf.Tensor) -> None:
-        self._mixup, self._pairing = mixup, mixup.pair(rows)
+    def __init__(self, mixup: Mixup, placement: Placement) -> None:
+        self._mixup, self._placement = mixup, placement
+        self._swaps_tokens = False
         self._padded: list[tf.Tensor] = []  # For each padded input, `(rows, steps)`.
         self._originals: list[tuple[tf.Tensor, tf.Tensor]] = []
 
-    def inputs(self, x: Tensors, paddings: Sequence[Padding | None]) -> Tensors:
-        """Timesteps that are padding in either row stay as they are."""
-
-        def mix(part: tf.Tensor | None, padding: Padding | None) -> tf.Tensor | None:
-            if part is None:
-                return None
-            part = as_float(part)
-            if padding is None:
-                return self._pairing.mix(part)
-            padded = padding.of(part)
-            if len(padded.shape) > 2:
-                self._padded.append(tf.reduce_all(padded, range(2, len(padded.shape))))
-            return tf.where(self._in_either(padded), part, self._pairing.mix(part))
-
-        return keras.tree.pack_sequence_as(x, list(map(mix, keras.tree.flatten(x), paddings)))
+    def inputs(self, x: Tensors) -> Tensors:
+        """Mixes what the noise goes on. Masks stay, as do steps that either row pads."""
+        placed = self._placement
+        self._pairing = pairing = self._mixup.pair(placed.continuous(x))
+        flat, paddings = keras.tree.flatten(x), placed.padding(x)
+        for index, (part, padding) in enumerate(zip(flat, paddings, strict=True)):
+            if part is None or (placed.cut is not None and placed.cut.is_mask[index]):
+                continue
+            discrete, mask = placed.discrete[index], get_mask(part)
+            if np.all(discrete):
+                flat[index] = with_mask(pairing.swap(part), pairing.swap(mask))
+                self._swaps_tokens |= len(part.shape) > 1 and part.shape[1] != 1
+                continue
+            own = as_float(part)
+            mixed = pairing.mix(own)
+            if np.any(discrete):
+                mixed = tf.where(discrete, pairing.swap(own), mixed)
+            marks = [] if padding is None else [padding.of(own)]
+            marks += [] if mask is None else [to_rank(~tf.cast(mask, tf.bool), len(own.shape))]
+            for padded in marks:
+                if len(padded.shape) > 2:
+                    self._padded.append(tf.reduce_all(padded, range(2, len(padded.shape))))
+                mixed = tf.where(self._in_either(padded), own, mixed)
+            flat[index] = with_mask(mixed, mask)
+        return keras.tree.pack_sequence_as(x, flat)
 
     def stand_ins(
         self, y: Tensors, y_pred: Tensors, weight: Tensors, has_loss: bool
     ) -> tuple[Tensors, Tensors]:
         """Labels and weights that are blended, or the partner's with probability lambda."""
         labels, outputs = keras.tree.flatten(y), keras.tree.flatten(y_pred)
+        self._pairing.check_labels(y, weight)
         alike = len(labels) == len(outputs) and all(map(_has_shape_of, labels, outputs))
         blends = alike and (self._mode == "labels" or (self._mode == "auto" and not has_loss))
         if self._mode == "labels" and not (alike or has_loss):
@@ -55,6 +67,8 @@ class MixedBatch:
         def stand_in(x: tf.Tensor | None) -> tf.Tensor | None:
             if x is None:
                 return None
+            if self._pairing.is_pasted(x):  # That is exact already.
+                return self._pairing.swap(x)
             mixed = self._pairing.mix(x) if blends else self._pairing.swap(x)
             self._originals.append((mixed, x))
             return mixed
@@ -108,6 +122,13 @@ class MixedBatch:
         dense = isinstance(y, tf.Tensor) and isinstance(y_pred, tf.Tensor)
         if not dense or (values is not None and len(values.shape) < 2) or len(y.shape) < 2:
             return None
+        layers = all_layers(self._placement.network)
+        pads_tokens = self._swaps_tokens and any(getattr(p, "mask_zero", False) for p in layers)
+        if pads_tokens and len(y_pred.shape) > 2:
+            raise ValueError(
+                "`mixup` would give a row its partner's padded tokens, and labels for each step "
+                "cannot follow. Pass the embedding's name as `at`."
+            )
         if (mask := get_mask(y_pred)) is not None:
             fits = len(mask.shape) > 1 and y.shape[: len(mask.shape)].is_compatible_with(mask.shape)
             return self._in_either(~tf.cast(mask, tf.bool)) if fits else None

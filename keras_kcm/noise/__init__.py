@@ -1,6 +1,7 @@
-"""Smoothing distributions: the KCM paper's kernel K, with its bandwidth h as `scale`."""
+"""What to average over: the KCM paper's kernel K, with its bandwidth h as `scale`, or views."""
 
 from keras_kcm.noise.base import Noise
+from keras_kcm.noise.compose import Compose
 from keras_kcm.noise.distributions import (
     Empirical,
     Epanechnikov,
@@ -10,14 +11,18 @@ from keras_kcm.noise.distributions import (
     TensorPolynomial,
     Uniform,
 )
+from keras_kcm.noise.transformations import Flip, Shift
 
 __all__ = [
+    "Compose",
     "Empirical",
     "Epanechnikov",
+    "Flip",
     "Gaussian",
     "Laplace",
     "Noise",
     "Polynomial",
+    "Shift",
     "TensorPolynomial",
     "Uniform",
 ]

@@ -9,7 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm.noise.spread import Column, deviations
+
 Shape = Sequence[int | None]
+Size = Any  # An int, or a scalar tensor where it is known only at run time.
 
 
 class Noise(abc.ABC):
@@ -17,11 +20,16 @@ class Noise(abc.ABC):
 
     For a distribution that the package lacks, pass a TFP distribution as `noise=`: subclasses of
     this class cannot be saved.
+
+    Attributes:
+        additive: Whether it turns `x` into `x - u`, and does not move pixels.
     """
+
+    additive = True
 
     @property
     def symmetric(self) -> bool:
-        """Whether u and -u have the same distribution."""
+        """Whether a draw and its mirror have the same distribution."""
         return True
 
     def sample(self, shape: Any, seed: Any, dtype: str = "float32") -> tf.Tensor:
@@ -44,6 +52,35 @@ class Noise(abc.ABC):
             seed = [int(seed) % 2**31, int(seed) // 2**31 % 2**31]
         return self._sample(sizes, tf.cast(seed, tf.int32), dtype)
 
+    def apply(self, x: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+        """The batch `x` under what `sample` drew, for each of its rows or once for all."""
+        return x - draws
+
+    def mirror(self, draws: tf.Tensor) -> tf.Tensor:
+        """The opposite draws: -u, the shift back, or the other side of a flip."""
+        return tf.nest.map_structure(tf.negative, draws)
+
+    def scaled_to(
+        self, data: Any, *, exclude: Sequence[Column] | Column = (), axis: int = -1
+    ) -> "Noise":
+        """The same additive noise, in standard deviations of each feature or channel of `data`.
+
+        >>> from keras_kcm.noise import Gaussian
+        >>> Gaussian(0.5).scaled_to([[0, 10, 3], [2, 30, 7]], exclude=2)
+        Gaussian(scale=[0.5, 5.0, 0.0])
+
+        Args:
+            data: One input as the model takes it: an array, a DataFrame, or a batched `tf.data`
+                set, which is streamed and may have labels. Missing values are passed over.
+            exclude: The positions or names of columns that get no noise, such as those that an
+                embedding reads. Nor do constant columns, and those of a DataFrame that are
+                categories, flags or text.
+            axis: That of the features or channels, in a batch.
+        """
+        if not self.additive:
+            raise TypeError(f"`scaled_to` is for additive noise, and {self!r} has no scale.")
+        return self.times(deviations(data, exclude, axis))
+
     @abc.abstractmethod
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments, as JSON values."""
@@ -57,7 +94,21 @@ class Noise(abc.ABC):
     def _sample(self, shape: list[Any], seed: tf.Tensor, dtype: str) -> tf.Tensor: ...
 
     # The layers' side of the interface. `from_uniform` maps `(draws, uniform_size(...))` uniform
-    # points to `(draws, *example_shape)`, and `check_shape` raises unless the noise fits.
+    # points to `(draws, *draw_shape(...))`, and `check_shape` raises unless the noise fits.
+
+    @property
+    def parts(self) -> tuple["Noise", ...]:
+        return (self,)
+
+    def draw_shape(self, example_shape: Sequence[Size]) -> list[Size]:
+        return list(example_shape)
+
+    def moves(self) -> np.ndarray:
+        """True for the entries of an example that a draw may change. It broadcasts against one."""
+        return np.array(True)
+
+    def times(self, factors: np.ndarray) -> "Noise":
+        raise TypeError(f"{self!r} has no scale to multiply. Give it one for each feature.")
 
     @abc.abstractmethod
     def check_shape(self, example_shape: Shape) -> None: ...
@@ -69,7 +120,7 @@ class Noise(abc.ABC):
         return math.prod(example_shape)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in vars(self) and not name.startswith("_"):
+        if hasattr(self, name) and not name.startswith("_"):
             raise AttributeError(
                 f"`{name}` cannot change: layers have drawn offsets and traced graphs with it. "
                 "Wrap the same base with a new noise."

@@ -10,18 +10,20 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_kcm.noise import distributions
+from keras_kcm.noise import distributions, transformations
 from keras_kcm.noise.adapter import FromDistribution
 from keras_kcm.noise.base import Noise
 
-# The only classes that a stored config can name.
-_CLASSES: dict[str, type[Noise]] = {
+# The only classes that a stored config can name. `Compose`, which reads configs, adds itself.
+CLASSES: dict[str, type[Noise]] = {
     "Empirical": distributions.Empirical,
     "Epanechnikov": distributions.Epanechnikov,
+    "Flip": transformations.Flip,
     "FromDistribution": FromDistribution,
     "Gaussian": distributions.Gaussian,
     "Laplace": distributions.Laplace,
     "Polynomial": distributions.Polynomial,
+    "Shift": transformations.Shift,
     "TensorPolynomial": distributions.TensorPolynomial,
     "Uniform": distributions.Uniform,
 }
@@ -40,12 +42,25 @@ def as_noise(value: Any) -> Noise | None:
             raise ValueError(f"`noise` is read as a Gaussian's scale, and {error}") from None
     if isinstance(value, distributions.ScaledNoise) and not np.any(value.scale):
         return None
+    if isinstance(value, Noise) and len(value.parts) < 2:
+        return value.parts[0] if value.parts else None
     if value is None or isinstance(value, Noise):
         return value
     raise TypeError(
         f"`noise` must be a number, a `kcm.noise` object, a TFP distribution or None, got "
         f"{value!r}. For a scale per feature, use `kcm.noise.Gaussian([...])`."
     )
+
+
+def as_additive(value: Any, user: str) -> Noise | None:
+    """Like `as_noise`, for mathematics that holds for one distribution of offsets."""
+    noise = as_noise(value)
+    if noise is not None and (len(noise.parts) > 1 or not noise.additive):
+        raise ValueError(
+            f"{user} needs one additive noise, not a transformation or a composition; got "
+            f"{noise!r}. Pass an additive `noise`, such as a Gaussian's scale."
+        )
+    return noise
 
 
 def as_noises(value: Any) -> Any:
@@ -66,9 +81,9 @@ def serialize(noise: Any) -> Any:
     if isinstance(noise, list):
         return [serialize(item) for item in noise]
     name = type(noise).__name__
-    if _CLASSES.get(name) is not type(noise):
+    if CLASSES.get(name) is not type(noise):
         raise ValueError(
-            f"The noise {name} cannot be saved, as it is not one of {sorted(_CLASSES)}. "
+            f"The noise {name} cannot be saved, as it is not one of {sorted(CLASSES)}. "
             "Express it as a TFP distribution."
         )
     return {"family": name, "parameters": noise.get_config()}
@@ -83,11 +98,11 @@ def deserialize(config: Any) -> Any:
     try:
         if "inputs" in config:
             return {key: deserialize(item) for key, item in config["inputs"].items()}
-        return _CLASSES[config["family"]].from_config(config["parameters"])
+        return CLASSES[config["family"]].from_config(config["parameters"])
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(
             f"The noise config {str(config)[:200]} cannot be read ({error!r}). It may name only "
-            f"{sorted(_CLASSES)}; the file is damaged or was not written by keras_kcm."
+            f"{sorted(CLASSES)}; the file is damaged or was not written by keras_kcm."
         ) from None
 
 

@@ -31,6 +31,16 @@ def _finite_array(name: str, value: Any) -> np.ndarray:
     return array
 
 
+def _times(scale: float | np.ndarray, factors: np.ndarray) -> np.ndarray:
+    sizes = zip(reversed(np.shape(scale)), reversed(factors.shape), strict=False)
+    if any(1 not in pair and pair[0] != pair[1] for pair in sizes):
+        raise ValueError(
+            f"The noise has values of shape {np.shape(scale)}, but `data` has {factors.size} "
+            "features. Give it one value, or one for each."
+        )
+    return scale * factors
+
+
 def _normal(dtype: Any) -> Any:
     return tfd.Normal(tf.zeros((), dtype), 1.0)
 
@@ -48,6 +58,12 @@ class ScaledNoise(Noise):
 
     def get_config(self) -> dict[str, Any]:
         return {"scale": np.asarray(self.scale).tolist()}
+
+    def moves(self) -> np.ndarray:
+        return np.asarray(self.scale) != 0
+
+    def times(self, factors: np.ndarray) -> Noise:
+        return self.from_config(self.get_config() | {"scale": _times(self.scale, factors)})
 
     @abc.abstractmethod
     def _standard(self, dtype: Any) -> Any:
@@ -197,6 +213,12 @@ class Empirical(Noise):
 
     def get_config(self) -> dict[str, Any]:
         return {"offsets": self.offsets.tolist()}
+
+    def moves(self) -> np.ndarray:
+        return np.any(self.offsets, axis=0)
+
+    def times(self, factors: np.ndarray) -> Noise:
+        return Empirical([_times(offset, factors) for offset in self.offsets])
 
     def check_shape(self, example_shape: Shape) -> None:
         check_broadcast("Each of the noise's `offsets`", self.offsets.shape[1:], example_shape)

@@ -5,6 +5,8 @@ holds all of them. Under every scheme the first k draws are distributed like any
 """
 
 import warnings
+import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,13 +19,28 @@ from keras_kcm.noise.base import Noise
 SCHEMES = ("iid", "antithetic", "sobol")
 _SOBOL_BITS = 23  # Cell centres on this grid are exact in float32, so none rounds to 0 or 1.
 
-# (first draw, number of draws) -> (number of draws, rows, *example_shape)
+# (first draw, number of draws) -> (number of draws, rows, *draw_shape)
 Draws = Callable[[Any, int], tf.Tensor]
 
 
 def fold_in(seed: tf.Tensor, index: Any) -> tf.Tensor:
     """An independent seed for each `index`."""
     return tf.random.experimental.stateless_fold_in(seed, tf.cast(index, tf.int32))
+
+
+def streams(noise: Noise, input_index: int) -> list[int]:
+    """For each part of one input's noise, a number that tells its draws from all others.
+
+    Only a transformation's is the same on every input, so that images of one scene stay aligned.
+    """
+    seen: Counter[str] = Counter()
+    found = []
+    for part in noise.parts:
+        kind = "" if part.additive else type(part).__name__
+        shared = 2**29 + zlib.crc32(kind.encode()) % 2**29
+        found.append((shared if kind else input_index) + 2**12 * seen[kind])
+        seen[kind] += 1
+    return found
 
 
 def make_draws(
@@ -36,15 +53,15 @@ def make_draws(
     seed: tf.Tensor,
     dtype: str,
 ) -> Draws:
-    """Prepares `total` draws, each of shape `(rows, *example_shape)`."""
+    """Prepares `total` draws of a noise of one part, for a batch `(rows, *example_shape)`."""
     rows, *example_shape = shape
 
     def independent(key: Any, count: int) -> tf.Tensor:
         flat = noise.sample([count * rows, *example_shape], fold_in(seed, key), dtype)
-        return tf.reshape(flat, [count, *shape])
+        return tf.reshape(flat, [count, rows, *noise.draw_shape(example_shape)])
 
     if scheme == "antithetic":
-        return _antithetic(independent, total, longest_run)
+        return _antithetic(noise, independent, total, longest_run)
     if scheme == "sobol":
         return _sobol(noise, rows, example_shape, total, seed, dtype)
     return independent
@@ -65,16 +82,16 @@ def fixed_offsets(
             seed=tf.constant([seed % 2**31, -1]),
             dtype=dtype,
         )(0, drawn)[:, 0]
-        return (_with_mirrors(draws)[:count] if noise.symmetric else draws).numpy()
+        return (_with_mirrors(noise, draws)[:count] if noise.symmetric else draws).numpy()
 
 
-def _with_mirrors(draws: tf.Tensor) -> tf.Tensor:
+def _with_mirrors(noise: Noise, draws: tf.Tensor) -> tf.Tensor:
     """u0, -u0, u1, -u1, ..."""
     shape = tf.concat([[2 * draws.shape[0]], tf.shape(draws)[1:]], 0)
-    return tf.reshape(tf.stack([draws, -draws], axis=1), shape)
+    return tf.reshape(tf.stack([draws, noise.mirror(draws)], axis=1), shape)
 
 
-def _antithetic(independent: Draws, total: int, longest_run: int) -> Draws:
+def _antithetic(noise: Noise, independent: Draws, total: int, longest_run: int) -> Draws:
     # A pair may be split between two runs. Blocks of pairs are therefore seeded by their
     # position, and a run is cut from the one or two blocks that it overlaps.
     pairs = longest_run // 2 + 1
@@ -82,7 +99,7 @@ def _antithetic(independent: Draws, total: int, longest_run: int) -> Draws:
     def draws(start: Any, count: int) -> tf.Tensor:
         block, first = start // (2 * pairs), start % (2 * pairs)
         overlapped = 1 if count == 1 or total <= 2 * pairs else 2
-        blocks = [_with_mirrors(independent(block + i, pairs)) for i in range(overlapped)]
+        blocks = [_with_mirrors(noise, independent(block + i, pairs)) for i in range(overlapped)]
         # A last pass may run beyond the last draw; what it gets there is not used.
         rows = tf.minimum(first + tf.range(count), 2 * pairs * overlapped - 1)
         return tf.gather(tf.concat(blocks, 0), rows)
@@ -93,7 +110,8 @@ def _antithetic(independent: Draws, total: int, longest_run: int) -> Draws:
 def _sobol(
     noise: Noise, rows: Any, example_shape: list[Any], total: int, seed: tf.Tensor, dtype: str
 ) -> Draws:
-    known = all(isinstance(size, int) for size in example_shape)
+    draw_shape = noise.draw_shape(example_shape)
+    known = all(isinstance(size, int) for size in draw_shape)
     size = noise.uniform_size(example_shape) if known else None
     if size is None or size > qmc.Sobol.MAXDIM:
         raise ValueError(
@@ -111,6 +129,6 @@ def _sobol(
         chosen = tf.gather(cells, (rotation + start + tf.range(count)) % total)
         shifted = tf.reshape(tf.bitwise.bitwise_xor(chosen[:, None], shift), [-1, size])
         points = (tf.cast(shifted, dtype) + 0.5) / 2**_SOBOL_BITS
-        return tf.reshape(noise.from_uniform(points, example_shape), [count, rows, *example_shape])
+        return tf.reshape(noise.from_uniform(points, example_shape), [count, rows, *draw_shape])
 
     return draws

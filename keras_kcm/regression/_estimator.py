@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from keras_kcm._core import arguments
 from keras_kcm._core.progress import progress
-from keras_kcm.noise.config import as_noise
+from keras_kcm.noise.config import as_additive
 from keras_kcm.regression import _checks
 from keras_kcm.regression._folds import held_out_folds, row_groups
 from keras_kcm.regression._kernels import Kernel, Matern
@@ -123,6 +123,8 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.__dict__.pop("_weights", None)  # A failed refit must not leave half of an old model.
         with progress(None, "Fitting", " passes", bool(self.verbose)) as bar:
             training = self._training(bar)
+            is_chosen = _checks.is_auto(self.noise)
+            noise = None if is_chosen else as_additive(self.noise, "Kernel regression")
             x, y = self._prepare(X, y)
             rng = np.random.default_rng(training.seed)
             groups = row_groups(x, y)
@@ -135,9 +137,8 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 distinct = np.unique(groups, return_index=True)[1]
                 kernel = search.choose_kernel(likely_kernels(x[distinct], y[distinct], rng, bar))
             _begin_stage(bar, "Choosing the noise")
-            noise = (
-                search.choose_noise(kernel) if _checks.is_auto(self.noise) else as_noise(self.noise)
-            )
+            if is_chosen:
+                noise = search.choose_noise(kernel)
 
             _begin_stage(bar, f"Solving ({route.solver})")
             self.kernel_, self.noise_, self.solver_ = kernel, noise, route.solver

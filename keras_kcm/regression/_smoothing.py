@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_kcm import noise as noises
 from keras_kcm._core.types import Config
-from keras_kcm.noise.config import as_noise, deserialize, serialize
+from keras_kcm.noise.config import as_additive, deserialize, serialize
 from keras_kcm.regression import _checks
 from keras_kcm.regression._forms import Average, Form
 from keras_kcm.regression._kernels import Kernel, StationaryKernel
@@ -48,7 +48,7 @@ def smoothed(
     if num_samples is not None:
         num_samples = _checks.count("num_samples", num_samples, maximum=MAX_SAMPLES)
     seed = _checks.count("seed", seed, 0, 2**31 - 1)
-    noise = as_noise(noise)
+    noise = as_additive(noise, "Kernel regression")
     return kernel if noise is None else SmoothedKernel(kernel, noise, num_samples, seed)
 
 

@@ -13,10 +13,10 @@ from keras_kcm._adapters.predictor import Predictor
 from keras_kcm._core import arguments
 from keras_kcm._core.graphs import compiled
 from keras_kcm._core.progress import progress
-from keras_kcm.layers.unwrap import base_and_noise
+from keras_kcm.layers.unwrap import base_and_input_noise
 from keras_kcm.noise import Gaussian
 from keras_kcm.noise.adapter import normal_scale
-from keras_kcm.noise.config import as_noise
+from keras_kcm.noise.config import as_additive
 
 _ABSTAIN = -1
 _VALUES_PER_BATCH = 2**19
@@ -184,7 +184,7 @@ def _vote(
     verbose: bool,
 ) -> tuple[list[np.ndarray], float]:
     """The votes `(n, classes)` of independent rounds of draws, and the smallest noise scale."""
-    model, noise = base_and_noise(model, noise)
+    model, noise = base_and_input_noise(model, noise)
     scale = _gaussian_scale(noise)
     predictor = Predictor(model, x, output, from_logits)
     examples, rng = predictor.examples, np.random.default_rng(seed)
@@ -203,7 +203,7 @@ def _vote(
 
 
 def _gaussian_scale(noise: Any) -> np.ndarray:
-    noise = noise if isinstance(noise, (dict, list)) else as_noise(noise)
+    noise = noise if isinstance(noise, (dict, list)) else as_additive(noise, "A certificate")
     if noise is None:
         raise ValueError(
             "A certificate needs noise, and the model has none of its own. Pass `noise=`, the "

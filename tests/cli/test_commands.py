@@ -59,6 +59,20 @@ def test_a_finished_run_is_replaced_only_on_request(trained, tmp_path, capsys):
     assert read(folder / "result.json")["epochs"] == 1 and (folder / "notes.txt").exists()
 
 
+@pytest.mark.slow
+def test_quick_with_views_serves_the_mean_of_six_and_certifies_its_base(tmp_path):
+    options = ["--model", "quick", "--views", "--noise", 0.05, "--epochs", 2, "--train-size", 640]
+    assert run("train", *options, "--out", tmp_path) == 0
+    model, test = keras.saving.load_model(tmp_path / "model.keras"), sources.load("digits").test
+    views = kcm.noise.Flip(), kcm.noise.Shift(1)
+    assert (model.noise, model.mixup) == (kcm.noise.Compose(*views, 0.05), None)
+    accuracy = np.mean(np.argmax(model(test.x), 1) == test.y)
+    assert read(tmp_path / "result.json")["test_accuracy"] == pytest.approx(accuracy)
+    assert accuracy > 0.6
+    assert run("certify", tmp_path, "--examples", 2, "--num-samples", 20) == 0
+    assert read(tmp_path / "certificates.json")["scale"] == 0.05
+
+
 def test_compare(compared):
     numbers = read(compared / "numbers.json")
     means = {}

@@ -26,3 +26,17 @@ def test_workers_read_disjoint_parts_of_the_same_batches():
 
     first, second = (labels(tf.distribute.InputContext(2, worker, 2)) for worker in (0, 1))
     assert [a + b for a, b in zip(first, second, strict=True)] == labels()
+
+
+def test_reflected_crops_that_flip_in_every_other_epoch():
+    split = dataset.Split(np.repeat(X[:1], 200, 0), np.arange(200))
+    padded = np.pad(split.inputs(0), [(1, 1), (1, 1), (0, 0)], "reflect")
+    crops = [padded[i : i + 5, j : j + 5] for i in range(3) for j in range(3)]
+    flipped = {crop[:, ::step].tobytes(): step < 0 for crop in crops for step in (1, -1)}
+
+    def flips(epoch):
+        options = {"pad": 1, "flip": True, "reflect": True, "alternate": True}
+        ((x, y),) = pipeline.batches(split, 200, seed=(0, epoch), **options).as_numpy_iterator()
+        return np.array([flipped[image.tobytes()] for image in x])[np.argsort(y)]
+
+    assert 70 < flips(0).sum() < 130 and (flips(0) != flips(1)).all()

@@ -26,6 +26,20 @@ def test_replicas_draw_their_own_noise_lambdas_and_partners(mirrored):
     assert not np.array_equal(mixed0.numpy() > 0, mixed1.numpy() > 0)
 
 
+def test_replicas_draw_their_own_views_and_boxes_and_follow_the_probability(mirrored):
+    x = np.random.default_rng(0).random((30, 4, 4, 1), np.float32)
+    with mirrored.scope():
+        views = kcm.noise.Compose(kcm.noise.Flip(), kcm.noise.Shift(1))
+        smoothed, mixer = kcm.layers.KernelConvoluted(layers.Flatten(), views), kcm.layers.CutMix()
+        smoothed.build(x.shape)
+    step = graph(lambda: mirrored.run(lambda: [f(x, training=True) for f in (smoothed, mixer)]))
+    first, second = mirrored.experimental_local_results(step())
+    assert not any(map(np.allclose, first, second))
+    mixer.probability = 0
+    for _, mixed in mirrored.experimental_local_results(step()):
+        np.testing.assert_array_equal(mixed, x)
+
+
 @pytest.mark.parametrize(
     ("rows", "synchronized", "reduction"),
     [

@@ -35,8 +35,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 class FaintMixup(kcm.layers.Mixup):
     """Real partners, with a share close to 0."""
 
-    def pair(self, rows):
-        pairing = super().pair(rows)
+    def pair(self, quantities):
+        pairing = super().pair(quantities)
         return dataclasses.replace(pairing, share=NOISE * pairing.share, swapped=pairing.share < 0)
 
 
@@ -79,8 +79,8 @@ def alone(name, mode):
 def test_a_wrapped_model_is_its_base(name, mode, options):
     def wrap(base):
         noise = keras.tree.map_structure(lambda on: NOISE if on is not False else None, base.noisy)
-        mixup = FaintMixup() if base.mixes else None
-        return kcm.KCM(base.model, noise, mixup=mixup, **OPTIONS[options])
+        mixup = FaintMixup() if base.mixer is kcm.layers.Mixup else base.mixer(1e-3, seed=0)
+        return kcm.KCM(base.model, base.noise(noise), mixup=mixup, at=base.at, **OPTIONS[options])
 
     expected, actual = alone(name, mode), outcome(name, mode, wrap)
     assert actual.keys() == expected.keys()
@@ -93,7 +93,7 @@ def test_a_wrapped_model_is_its_base(name, mode, options):
 
 def test_no_keras_layer_is_forgotten():
     shown = set()
-    for name in ZOO.keys() - {"keras_hub_task"}:
+    for name in (name for name in ZOO if "keras_hub" not in name):
         shown |= {type(layer) for layer in all_layers(ZOO[name].make().model)}
     excused = {name for names in EXCUSED.values() for name in names.split()}
     classes = {cls for _, cls in inspect.getmembers(keras.layers, inspect.isclass)}

@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, losses, ops
+
+import keras_kcm as kcm
+from keras_kcm.applications.normalization import BatchNormalization
 
 ROWS, BATCH = 8, 4
 ZOO = {}
@@ -23,7 +26,9 @@ class Base:
     y: object = None
     loss: object = "mse"
     noisy: object = None
-    mixes: bool = True
+    noise: Callable = lambda scale: scale
+    at: str | None = None
+    mixer: type = kcm.layers.Mixup
     fit: dict = field(default_factory=dict)
 
 
@@ -251,7 +256,7 @@ def tokens_beside_a_table():
     embedded = layers.GlobalAveragePooling1D()(layers.Embedding(4, 2, mask_zero=True)(tokens))
     model = keras.Model({"tokens": tokens, "table": table}, layers.Dense(2)(embedded + table))
     x = {"tokens": np.tile([[1, 2, 0], [3, 0, 0]], (4, 1)), "table": data(2)}
-    return Base(model, x, data(2, seed=1), noisy={"tokens": False, "table": True}, mixes=False)
+    return Base(model, x, data(2, seed=1), noisy={"tokens": False, "table": True})
 
 
 @entry(NO_XLA)
@@ -262,7 +267,7 @@ def text_beside_a_table():
     joined = layers.Concatenate()([looked_up, layers.Flatten()(counted), table])
     x = [tf.constant([["a"], ["b"]] * 4), tf.constant(data(2))]
     model = keras.Model([word, table], layers.Dense(2)(joined))
-    return Base(model, x, data(2, seed=1), noisy=[False, True], mixes=False)
+    return Base(model, x, data(2, seed=1), noisy=[False, True])
 
 
 # Heads and losses
@@ -449,6 +454,53 @@ def mixed_precision():
     return chain((3,), layers.Dense(4, "tanh", **narrow), layers.Dropout(0.3, **narrow))
 
 
+# Views, other places for the noise, and CutMix
+
+
+def plain_images():
+    """One colour each, so that no flip or shift changes them."""
+    return np.tile(data(1, 1, 2), (1, 4, 4, 1))
+
+
+@entry()
+def views_and_the_fused_norm():
+    steps = layers.Conv2D(2, 2), BatchNormalization(momentum=0.5), layers.Dropout(0.3)
+    base = chain((4, 4, 2), *steps, x=plain_images())
+    base.noise = lambda scale: kcm.noise.Compose(kcm.noise.Flip(), kcm.noise.Shift(1), scale)
+    return base
+
+
+@entry()
+def cut_mix():
+    return replace(chain((4, 4, 2), layers.Conv2D(2, 2)), mixer=kcm.layers.CutMix)
+
+
+@entry()
+def at_an_embedding_with_state_before_and_after():
+    embedding = layers.Embedding(4, 2, "normal", mask_zero=True)
+    before = [embedding, layers.Dropout(0.3), layers.BatchNormalization(name="cut")]
+    after = [layers.Dropout(0.3), layers.GlobalAveragePooling1D(), layers.Dense(2)]
+    model = keras.Sequential([keras.Input((3,)), *before, *after])
+    return Base(model, np.tile([[1, 2, 0], [3, 0, 0]], (4, 1)), data(2, seed=1), at="cut")
+
+
+class Positions(layers.Layer):
+    def call(self, tokens):
+        return 0.1 * ops.arange(tokens.shape[1], dtype="float32")[None, :, None]
+
+
+@entry()
+def at_with_tensors_that_bypass():
+    tokens, table = keras.Input((3,), dtype="int32"), keras.Input((2,))
+    x = layers.Embedding(4, 2, "normal", name="cut")(tokens) + Positions()(tokens)
+    x = layers.Dense(2, activity_regularizer="l2")(x)
+    x = layers.GlobalAveragePooling1D()(x, mask=ops.not_equal(tokens, 0))
+    side = layers.Dense(2, "tanh", activity_regularizer="l2")(table)
+    model = keras.Model([tokens, table], [layers.Dense(2)(x + side), head(2, "softmax")(side)])
+    x, y = [np.tile([[1, 2, 0], [3, 0, 0]], (4, 1)), data(2)], [data(2, seed=1), classes(2)]
+    return Base(model, x, y, ["mse", "sparse_categorical_crossentropy"], at="cut")
+
+
 def keras_hub_classifier():
     hub = pytest.importorskip("keras_hub")
     backbone = hub.models.ResNetBackbone([64], [3], [64], [1], [1], "basic_block")
@@ -463,6 +515,12 @@ def keras_hub_classifier():
 def keras_hub_task():
     x = 255 * data(6, 6, 3)
     return Base(keras_hub_classifier(), x, classes(3), "sparse_categorical_crossentropy")
+
+
+@entry(("graph",))
+def at_in_a_keras_hub_task():
+    base = keras_hub_task()
+    return replace(base, at=base.model.backbone.name)
 
 
 # Layers that are in no base above, and why they need not be.

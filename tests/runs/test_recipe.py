@@ -7,6 +7,7 @@ import keras_kcm as kcm
 from keras_kcm._data.dataset import Split
 from keras_kcm._reports.intervals import Interval
 from keras_kcm._runs import recipe
+from keras_kcm._runs.muon import Muon
 from keras_kcm._runs.settings import resolve
 from keras_kcm._runs.torch_sgd import TorchSGD
 
@@ -20,6 +21,47 @@ def test_sgd_follows_pytorchs_update():
         velocity = 0.9 * velocity + np.array([0.5, 1.0]) + 0.01 * expected
         expected = expected - rate * velocity
     np.testing.assert_allclose(variable, expected, rtol=1e-6)
+
+
+def test_muon_orthogonalises_convolutions_and_leaves_the_rest_to_adam():
+    rng = np.random.default_rng(0)
+    expected, momentum = rng.normal(size=(2, 2, 3, 4)), 0
+    variables = [keras.Variable(np.float32(expected)), keras.Variable(np.zeros(2, "float32"))]
+    optimizer = Muon(0.08, 0.0)
+    for gradient in rng.normal(size=(2, *expected.shape)):
+        optimizer.apply([keras.ops.array(gradient, "float32"), keras.ops.ones(2)], variables)
+        momentum = 0.6 * momentum + gradient
+        u, s, vt = np.linalg.svd((gradient + 0.6 * momentum).reshape(-1, 4), full_matrices=False)
+        s /= np.linalg.norm(s)
+        for _ in range(3):
+            s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        expected = 2 * expected / np.linalg.norm(expected) - 0.08 * (u * s @ vt).reshape(2, 2, 3, 4)
+    np.testing.assert_allclose(variables[0], expected, atol=1e-5)
+    np.testing.assert_allclose(variables[1], -0.02, rtol=1e-4)
+
+
+def test_quick_has_its_own_defaults_and_follows_what_is_asked():
+    def quick(**given):
+        return resolve({"model": "quick", **given}, (32, 32, 3), 50_000)
+
+    assert (quick().rule, quick().optimizer, quick().epochs) == ("erm", "muon", 20)
+    assert [quick(noise=0.04).rule, quick(alpha=0.2).rule] == ["kcm", "mixup"]
+    assert (quick(rule="mixup+kcm", epochs=3).epochs, quick(views=True).flip) == (3, True)
+    with pytest.raises(ValueError, match="include mirrors"):
+        quick(views=True, flip=False)
+
+
+@pytest.mark.parametrize("given", [{"rule": "erm"}, {"rule": "kcm", "noise": 0.1}])
+def test_views_are_served_and_not_trained_with(given):
+    settings = resolve({"model": "mlp", "views": True, **given}, (4, 4, 3), 100)
+    arguments = settings, (4, 4, 3), 2, {"mean": [0], "std": [1]}
+    additive = kcm.noise.Gaussian(0.1) if "noise" in given else None
+    assert recipe.build_model(*arguments).noise == additive
+    served, scope = recipe.build_model(*arguments, for_training=False), {"kcm": kcm}
+    exec(recipe.python_line(settings, [1]), {"base": served.base}, scope)
+    for model in (served, scope["model"]):
+        assert model.noise == kcm.noise.Compose(kcm.noise.Flip(), kcm.noise.Shift(1), additive)
+        assert model.smoothed.inference_samples == recipe.inference_passes(settings) == 6
 
 
 def test_normalised_noise_is_scaled_by_each_channels_spread():

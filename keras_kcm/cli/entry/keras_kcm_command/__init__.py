@@ -1,13 +1,21 @@
 """`keras-kcm` starts here. It installs beside `keras_kcm`, whose import starts TensorFlow."""
 
 import contextlib
+import gc
 import os
+import platform
 from collections.abc import Iterator
 
 
 def main() -> int:
+    if platform.machine() in ("x86_64", "AMD64"):
+        # TensorFlow uses oneDNN only on recent CPUs, though it halves a step on older ones too.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    gc.disable()  # Importing makes a million lasting objects, which each collection would walk.
     with contextlib.nullcontext() if os.environ.get("KERAS_KCM_DEBUG") else _quiet():
         from keras_kcm import cli
+    gc.freeze()
+    gc.enable()
     return cli.main()
 
 
