@@ -52,7 +52,8 @@ class Epochs:
         return {"epoch": index + 1, **scores, "train_seconds": self.done, "seconds": 1}
 
     def _result(self, run, served, history):
-        return {"test_accuracy": 0.5, "validation_accuracy": 0.5, "epochs": len(history)}
+        scores = {"test_accuracy": 0.5, "validation_accuracy": 0.5}
+        return {"format_version": 1, "epochs": len(history), **scores}
 
 
 def logged(folder, name):

@@ -28,6 +28,12 @@ def from_saved(
             )
         train, test = _pixels("x_train", train), _pixels("x_test", test)
     else:
+        for low, high in (train, test), (test, train):
+            if len(low) > 10 and low.min() >= 0 and low.max() <= 1 < high.mean() / 4:
+                raise UsageError(
+                    f"One split lies in [0, 1], and the other has a mean of {high.mean():g}. Save "
+                    "x_train and x_test on one scale."
+                )
         train, test = _float32("x_train", train), _float32("x_test", test)
     return _join(train, y_train, test, y_test, class_names)
 

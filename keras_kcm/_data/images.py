@@ -16,6 +16,7 @@ DEFAULT_SIZE = 32
 _HEIF = {".heic", ".heif"}
 # Pillow knows these, but only writes them, or needs another program to draw them.
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PALM", "PDF", "WMF"}
+_SAMPLE_FORMAT = 339  # A TIFF tag.
 _WHOLE_WHITES = (1, 255, 1023, 4095, 65535)
 
 
@@ -57,12 +58,19 @@ def read_images(paths: Sequence[Path], size: int) -> tuple[np.ndarray, list[str]
     """Shape `(n, size, size, 3)`, and a note on each range that deep images were scaled from."""
     images = np.empty((len(paths), size, size, 3), np.uint8)
     peaks: dict[str, dict[int, float]] = {"I": {}, "F": {}}  # Of whole numbers and floats, by row.
+    cut_short = []  # Of 16-bit colour, Pillow keeps the high byte.
     for row, path in enumerate(counted(paths, "Reading images", " images")):
         with _opened(path) as image:
             if image.mode[0] in peaks:  # `convert` would clip these, not scale them.
                 peaks[image.mode[0]][row] = _peak(path, np.asarray(image))
             else:
                 images[row] = _rgb(image, size)
+                cut_short += [row] * (";16" in image.info["encoding"])
+    if cut_short and images[cut_short].max() < 64:
+        raise UsageError(
+            f"The 16-bit colour images, such as {paths[cut_short[0]]}, use only their lower bits, "
+            "which Pillow drops. Save them with 8 bits."
+        )
     notes = []
     for mode in filter(peaks.get, peaks):
         white = _white({paths[row]: peak for row, peak in peaks[mode].items()}, mode == "F")
@@ -74,10 +82,10 @@ def read_images(paths: Sequence[Path], size: int) -> tuple[np.ndarray, list[str]
         notes.append(
             f"{len(peaks[mode]):,} images have more than 8 bits; in them, {white:g} is white."
         )
-    if not images.any():
+    if images.min() == images.max():
         raise UsageError(
-            f"Every image is black, such as {paths[0]}. Pillow keeps the high byte of 16-bit "
-            "colour: save the images with 8 bits."
+            f"Every image is blank, such as {paths[0]}. What is transparent shows white: save "
+            "white drawings on a dark ground."
         )
     return images, notes
 
@@ -88,6 +96,9 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise UsageError(f"Pillow needs a plug-in for {path}. Run `pip install pillow-heif`.")
     try:
         with _open(path) as file:
+            if file.mode == "L" and getattr(file, "tag_v2", {}).get(_SAMPLE_FORMAT) == (2,):
+                raise UsageError(f"{path} has signed bytes. Save it with values from 0 to 255.")
+            file.info["encoding"] = str(file.tile)  # Decoding forgets it.
             yield ImageOps.exif_transpose(file)
     except UsageError:
         raise

@@ -74,14 +74,14 @@ def _may_be_splits(listing: Listing, top: list[Path]) -> bool:
     return bool(
         (trains and tests)
         or any(map(listing.subfolders, trains + tests))
-        or any(_MAYBE_TEST.fullmatch(folder.name.lower()) for folder in tests)
+        or any(_MAYBE_TEST.fullmatch("".join(_words(folder))) for folder in tests)
         or (names and len(set.intersection(*names)) > 1)  # The classes may be one level down.
         or any(len(inner & {canonical(folder.name) for folder in top}) > 1 for inner in names)
     )
 
 
 def _words(folder: Path) -> list[str]:
-    return re.split("[^a-z]+", folder.name.lower())
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", folder.name)]
 
 
 def _called(folders: list[Path], words: tuple[str, ...]) -> list[Path]:

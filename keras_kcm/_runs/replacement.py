@@ -4,13 +4,12 @@ The new run trains in the folder's `successor`. Moving it into place takes sever
 be repeated, and `result.json` moves last, so the next command completes what an interrupt left.
 """
 
-import contextlib
 import itertools
 import shutil
 from pathlib import Path
 
 from keras_kcm._core.errors import UsageError
-from keras_kcm._core.files import Json, read_json
+from keras_kcm._core.files import Json
 from keras_kcm._core.progress import say
 from keras_kcm._runs import attacks, certificates, exporting, tensorboard
 from keras_kcm._runs.run_folder import RunFolder
@@ -68,11 +67,9 @@ def _clear(folder: RunFolder, verbose: bool) -> None:
     except UsageError:
         set_aside(folder, [*folder.files(), *_derived(folder)], verbose)
         return
-    # An unfinished run has written no model, so one that is there may be the user's.
-    strays = [] if folder.finished or not folder.model_file.exists() else [folder.model_file]
-    set_aside(folder, [*strays, *_derived(folder)], verbose)
-    with contextlib.suppress(UsageError, FileNotFoundError):
-        for file in tensorboard.logs_of(folder.tensorboard_folder, read_json(folder.history_file)):
+    set_aside(folder, [*folder.doubtful_files(), *_derived(folder)], verbose)
+    if folder.history_file.exists():
+        for file in tensorboard.logs_of(folder.tensorboard_folder, folder.history()):
             file.unlink()
     folder.checkpoint_file.unlink(missing_ok=True)
 

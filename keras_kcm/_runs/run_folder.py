@@ -1,6 +1,7 @@
 """The files of a run."""
 
 import contextlib
+import hashlib
 import importlib.metadata
 import json
 import platform
@@ -13,7 +14,7 @@ import keras
 import numpy as np
 
 from keras_kcm._core.errors import UsageError, refusals
-from keras_kcm._core.files import Json, read_versioned, replacing, write_json
+from keras_kcm._core.files import Json, foreign, read_json, read_versioned, replacing, write_json
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.settings import READING, as_stored
 from keras_kcm._version import __version__
@@ -143,16 +144,54 @@ class RunFolder:
         with replacing(self.model_file) as partial:
             model.save(partial)
         write_json(self.history_file, history)
-        write_json(self.result_file, result)
+        write_json(self.result_file, result | {"model_sha256": self._model_digest()})
 
-    def blaming_its_model(self) -> contextlib.AbstractContextManager[None]:
+    def _model_digest(self) -> str:
+        with self.model_file.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def result(self) -> Json:
+        """Of a finished run. Raises if its model has been replaced since."""
+        result = read_versioned(self.result_file)
+        digest = result.get("model_sha256")
+        if digest and self.model_file.exists() and digest != self._model_digest():
+            raise UsageError(
+                f"{self.model_file} is not the model that this run trained. Restore that, choose "
+                "another `out`, or pass `overwrite=True` to have it moved to a subfolder."
+            )
+        return result
+
+    def history(self) -> History:
+        history = read_json(self.history_file)
+        is_rows = isinstance(history, list) and all(isinstance(row, dict) for row in history)
+        if not is_rows or not all("train_seconds" in row for row in history):
+            raise foreign(self.history_file)
+        return history
+
+    def doubtful_files(self) -> list[Path]:
+        """Those with a run's names that the run here cannot be shown to have written."""
+        checks = {
+            self.model_file: lambda: self.finished and "model_sha256" in self.result(),
+            self.history_file: lambda: self.history() is not None,
+            self.result_file: lambda: read_versioned(self.result_file),
+        }
+        doubtful = [file for file in checks if file.exists()]
+        for file in list(doubtful):
+            with contextlib.suppress(UsageError):
+                if checks[file]():
+                    doubtful.remove(file)
+        return doubtful
+
+    def blaming_its_model(self, *kinds: type[Exception]) -> contextlib.AbstractContextManager[None]:
         """If the model is a user's own, what the library refuses to do with it is no bug."""
-        return refusals() if self.record().get("model_fingerprint") else contextlib.nullcontext()
+        is_own = self.record().get("model_fingerprint")
+        return refusals(*kinds) if is_own else contextlib.nullcontext()
 
     def load_model(self) -> keras.Model:
         if self.successor.finished or (self.record() and not self.finished):
             raise UsageError(f"The run in {self.path} is unfinished. Run its command again.")
-        if not zipfile.is_zipfile(self.model_file):
+        is_zip = zipfile.is_zipfile(self.model_file)
+        if not is_zip or not zipfile.Path(self.model_file, "config.json").exists():
             raise UsageError(
                 f"{self.model_file} is missing or truncated. Restore it, or train again."
             )

@@ -55,7 +55,7 @@ def train(
         if folder.successor.finished:
             replacement.complete(folder, verbose)
         folder.checkpoint_file.unlink(missing_ok=True)
-        return files.read_json(folder.result_file)
+        return folder.result()
 
 
 def _fit(
@@ -74,6 +74,7 @@ def _fit(
         raise UsageError("The workers found different checkpoints. Put `out` on a shared disk.")
     if devices.is_chief:
         if not resumes:
+            say(f"Dropping the unfinished {folder.successor.path}.", folder.successor.begun)
             replacement.discard(folder)
         _write_record(run, place, bool(history))
     say(f"Resuming {folder.path} after epoch {len(history)}.", verbose and bool(history))
@@ -104,13 +105,14 @@ def _fit(
 
 
 def _write_record(run: Run, place: RunFolder, has_trained: bool) -> None:
-    """A resumed run keeps its record, with its present paths and all its devices."""
+    """A resumed run keeps its record, with its present paths and names, and all its devices."""
     record = run.record
     if has_trained:
         before = place.record()
         names = before.get("devices", {}).get("names", []) + record["devices"]["names"]
         devices = record["devices"] | {"names": list(dict.fromkeys(names))}
         record = before | {"settings": record["settings"], "devices": devices}
+        record["data"]["class_names"] = run.data.class_names
     place.path.mkdir(exist_ok=True)
     files.write_json(place.record_file, record)
 

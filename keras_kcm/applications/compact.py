@@ -70,6 +70,8 @@ def cat_dog(
 ) -> keras.Model:
     """The KCM paper's network for cats against dogs, with one output for a margin loss."""
     inputs, x = blocks.image_input(input_shape, mean, std)
+    if any(side is not None and side < 12 for side in input_shape[:2]):
+        raise ValueError(f"`cat_dog` needs 12 x 12 pixels, got {input_shape}. Enlarge the images.")
     for filters in (32, 64):
         first = {"dtype": "float32"} if filters == 32 else {}
         x = blocks.norm_relu(blocks.conv(x, filters, 3, 1, **first), synchronized)

@@ -7,7 +7,7 @@ from keras_kcm._core import arguments, files
 from keras_kcm._core.progress import say
 from keras_kcm._reports import outputs, plots
 from keras_kcm._reports.robustness import format_certificates
-from keras_kcm._runs import certificates
+from keras_kcm._runs import certificates, replacement
 from keras_kcm._runs.examples import held_out_examples
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm.cli import parsing
@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> None:
         seed=seed,
     )
     print(format_certificates(report))
+    if not outputs.is_own_figure(plot):
+        replacement.set_aside(RunFolder(out), [plot], verbose=True)
     files.write_json(numbers, report)
     outputs.write(plot, outputs.png(plots.certified_accuracy(report), dpi=130))
     say(f"The plot is {plot}.")

@@ -3,6 +3,7 @@
 import argparse
 
 from keras_kcm._core import files
+from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
 from keras_kcm._core.progress import say
 from keras_kcm._runs import replacement, settings, trainer
@@ -30,24 +31,31 @@ def run(args: argparse.Namespace) -> None:
             replacement.complete(folder, verbose=True)
         say(f"Put the replacement that had finished training in place, in {folder.path}.")
         if _asks_for(given, folder):
-            _conclude(folder, files.read_json(folder.result_file))
+            _conclude(folder, folder.result())
             return
     record = folder.record() if folder.begun and not args.overwrite else {}
+    if folder.successor.begun and args.overwrite and not given:
+        record = folder.successor.record()
+    elif folder.successor.begun and not args.overwrite:
+        waiting = f"A replacement for {folder.path} is unfinished."
+        waiting += " --out and --overwrite, with no other option, resume it."
+        if not folder.begun:
+            raise UsageError(waiting)
+        say(waiting)
     stored = record.get("settings", {})
-    if stored and folder.successor.begun:
-        say(f"A replacement for {folder.path} is unfinished. Its own command resumes that.")
-    if stored and folder.finished:
+    if stored and folder.finished and not args.overwrite:
         say(f"{folder.path} already holds a finished run; --overwrite would replace it.")
         if _asks_for(given, folder) and not given.keys() & {"data", "model"}:
-            _conclude(folder, files.read_json(folder.result_file))
+            _conclude(folder, folder.result())
             return
         record.pop("devices", None)  # It will not train.
     options = settings.checked(stored) | given
     devices, data, own = training.prepare(args, options, record)
     this = Run(options, data, devices, own)
     if devices.is_chief:
-        if stored:
+        if stored and not args.overwrite:
             folder.check_resumable(this.identity)
+        if stored:
             training.say_kept(stored, given, data)
         _say_what_is_unused(given, this.settings)
     if result := trainer.train(this, folder, overwrite=args.overwrite):

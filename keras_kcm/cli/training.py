@@ -88,6 +88,8 @@ def say_kept(stored: Options, given: Options, data: Dataset) -> None:
     """Names the stored values that were not given, and are not the defaults for this data."""
     rows = (stored.get("train_size") or len(data.train)) * (1 - stored.get("validation", 0))
     defaults = vars(settings.resolve({}, data.example_shape, int(rows), data.mirrors))
+    if "noise" in given:
+        defaults["noise_units"] = "pixels"
     kept = [
         messages.as_typed(name, stored[name])
         for name, option in OPTIONS.items()

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core import arguments
+from keras_kcm._core.errors import UsageError
 from keras_kcm._core.keras_internals import all_layers, saved_root
 from keras_kcm._core.types import Specs
 from keras_kcm.export.annotations import annotate
@@ -77,7 +78,7 @@ def _refuse_random(model: keras.Model, format: str) -> None:
     for layer in all_layers(model):
         smooths = isinstance(layer, KernelConvoluted) and layer.noise is not None
         if smooths and layer.inference == "random":
-            raise ValueError(layer.random_export_error(format))
+            raise UsageError(layer.random_export_error(format))
 
 
 def _checked_names(class_names: Sequence[str], model: keras.Model, specs: list[Specs]) -> list[str]:
@@ -87,7 +88,7 @@ def _checked_names(class_names: Sequence[str], model: keras.Model, specs: list[S
     if isinstance(class_names, str) or len(names) not in [max(s[-1] or 0, 2) for s in shapes]:
         raise ValueError(f"Got {len(names)} `class_names` for outputs of shape {shapes}.")
     if any("\n" in name for name in names):
-        raise ValueError("`class_names` are stored one to a line, and cannot hold line breaks.")
+        raise UsageError("`class_names` are stored one to a line, and cannot hold line breaks.")
     return names
 
 

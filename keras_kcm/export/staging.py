@@ -10,6 +10,8 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
+from keras_kcm._core.errors import UsageError
+
 _EXTRA = "assets.extra"
 _GRAPH = "saved_model.pb"
 _SAVED_MODEL_ENTRIES = {
@@ -31,12 +33,12 @@ def staged(path: str | os.PathLike[str], suffix: str | None = None) -> Iterator[
         suffix: That of a one-file format, or None for a SavedModel folder.
     """
     if "://" in os.fspath(path):
-        raise ValueError(f"Cannot stage an export at '{path}'. Export locally, then copy it there.")
+        raise UsageError(f"Cannot stage an export at '{path}'. Export locally, then copy it there.")
     if suffix and not os.fspath(path).endswith(suffix):
-        raise ValueError(f"The path for this format must end in '{suffix}', got '{path}'.")
+        raise UsageError(f"The path for this format must end in '{suffix}', got '{path}'.")
     target = Path(path).resolve()
     if target == Path.cwd():
-        raise ValueError("An export replaces its folder, so it cannot be the current folder.")
+        raise UsageError("An export replaces its folder, so it cannot be the current folder.")
     _check_replaceable(target, suffix)
     target.parent.mkdir(parents=True, exist_ok=True)
     # TF Serving watches for folders with numeric names, so it passes over this one.

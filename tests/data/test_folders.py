@@ -4,6 +4,7 @@ import unicodedata
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 
 from keras_kcm._core.errors import UsageError
@@ -70,6 +71,9 @@ def test_one_folder_is_never_both_splits(tmp_path):
         ("trainset/* testset/*", "trainset", "testset", ("cat dog", 10, 10)),
         ("train test", ".", None, ("test train", 8, 2)),
         ("* test", ".", None, ("cat dog test", 12, 3)),
+        ("* test1", ".", None, ("cat dog test1", 12, 3)),
+        ("* test_images", ".", None, ("cat dog test_images", 12, 3)),
+        ("aTrain aTest", ".", None, ("aTest aTrain", 8, 2)),
         ("* test/*", None, "test", ("cat dog", 10, 10)),
         ("* rest/*", ".", "rest", ("cat dog", 10, 10)),
         ("bus/a car/b freight_train/*", ".", None, ("bus car freight_train", 16, 4)),
@@ -165,12 +169,25 @@ def test_deep_images_share_one_range(white, dtype, suffix, tmp_path):
         ((2000 * RAMP - 1000).astype("int32"), RAMP.astype("int32"), "from -1000 to 1000"),
         (np.float32(RAMP * np.nan), np.float32(RAMP), "from nan to nan"),
         (np.float32(255 * RAMP), np.float32(RAMP), "on one scale"),
-        (np.uint8(0 * RAMP), np.uint8(0 * RAMP), "Every image is black"),
+        (np.uint8(0 * RAMP), np.uint8(0 * RAMP), "Every image is blank"),
     ],
 )
 def test_values_that_make_no_picture_are_refused(bright, dark, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         load(save_ramps(tmp_path, bright, dark))
+
+
+def test_bits_and_signs_that_pillow_would_lose_are_refused(tmp_path):
+    path = make(tmp_path, "*") / "cat/0.png"
+    colour = np.repeat(RAMP[..., None], 3, -1)
+    path.write_bytes(tf.io.encode_png(np.uint16(65535 * colour)).numpy())
+    assert len(load(tmp_path).train) == 8
+    path.write_bytes(tf.io.encode_png(np.uint16(4095 * colour)).numpy())
+    with pytest.raises(UsageError, match="lower bits"):
+        load(tmp_path)
+    Image.new("L", (8, 8), 200).save(path, "TIFF", tiffinfo={339: 2})
+    with pytest.raises(UsageError, match="signed bytes"):
+        load(tmp_path)
 
 
 def test_folder_as_people_keep_it(tmp_path):
@@ -202,6 +219,9 @@ def test_named_splits_and_transparency(tmp_path):
     for name in ("seg_train/a", "seg_train/b", "val/a", "test"):
         (tmp_path / name).mkdir(parents=True)
         Image.new("RGBA", (4, 4), (0, 0, 0, 0)).save(tmp_path / name / "1.png")
+    with pytest.raises(UsageError, match="Every image is blank"):
+        sources.load(str(tmp_path))
+    Image.new("L", (4, 4)).save(tmp_path / "val/a/1.png")
     data = sources.load(str(tmp_path))
     assert (data.class_names, len(data.train), len(data.test)) == (["a", "b"], 2, 1)
     assert data.train.x.min() == 255

@@ -123,10 +123,36 @@ def test_without_overwrite_a_waiting_replacement_replaces_nothing(old, epochs, c
     epochs.interrupt_after(1)
     assert run("train", *MOONS, "--epochs", 3, "--out", old, "--overwrite") == 130
     assert run("train", "--out", old) == 0
-    assert "is unfinished. Its own command" in capsys.readouterr().out
+    assert "is unfinished. --out and --overwrite" in capsys.readouterr().out
     assert epochs_in(old / "model.keras") == 1
     assert run("train", *MOONS, "--epochs", 2, "--out", old, "--overwrite") == 0
     assert epochs_in(old / "model.keras") == 2
+
+
+def test_the_folder_alone_resumes_an_overwrite(tmp_path, epochs, capsys):
+    dense_net(2, 2).save(tmp_path / "model.keras")
+    own = ["--model", tmp_path / "model.keras", "--keep-weights", "--epochs", 3]
+    epochs.interrupt_after(1)
+    assert run("train", *MOONS, *own, "--out", tmp_path, "--overwrite") == 130
+    assert run("train", "--out", tmp_path) == 1 and "resume it" in capsys.readouterr().err
+    assert run("train", "--out", tmp_path, "--overwrite") == 0
+    assert epochs.done == epochs_in(tmp_path / "model.keras") == 3
+
+
+@pytest.mark.parametrize("name", ["model.keras", "history.json", "result.json"])
+def test_a_file_of_the_users_in_a_finished_run_is_set_aside(name, old):
+    (old / name).write_text('{"loss": [1]}')
+    assert run("train", "--out", old) == (name != "history.json")
+    assert run("train", *MOONS, "--epochs", 2, "--out", old, "--overwrite") == 0
+    assert (old / "earlier-1" / name).read_text() == '{"loss": [1]}'
+
+
+def test_a_second_certificate_keeps_the_users_figure(old):
+    command = ["certify", old, "--examples", 1, "--num-samples", 2, "--noise", 0.1]
+    assert run(*command) == 0
+    (old / "certified-accuracy.png").write_text("mine")
+    assert run(*command) == 0
+    assert contents(old / "earlier-1") == {"certified-accuracy.png": b"mine"}
 
 
 def test_a_damaged_checkpoint_starts_again_on_request(tmp_path, epochs, capsys):

@@ -43,6 +43,17 @@ def test_train_needs_only_its_folder(tmp_path, epochs, capsys):
     ]
 
 
+def test_a_resumed_run_takes_corrected_class_names(tmp_path, epochs):
+    arrays = {"x_train": np.eye(4), "x_test": np.eye(4), "y_train": [0, 1] * 2, "y_test": [0] * 4}
+    command = ["train", "--data", tmp_path / "a.npz", "--epochs", 2, "--out", tmp_path]
+    np.savez(tmp_path / "a.npz", **arrays, class_names=["sick", "well"])
+    epochs.interrupt_after(1)
+    assert run(*command) == 130
+    np.savez(tmp_path / "a.npz", **arrays, class_names=["well", "sick"])
+    assert run(*command) == 0
+    assert read(tmp_path / "run.json")["data"]["class_names"] == ["well", "sick"]
+
+
 def test_a_stored_run_keeps_its_mix_and_its_first_rows(tmp_path, epochs):
     folder = shutil.copytree(ROOT / "tests/fixtures/unfinished-run-v1", tmp_path / "run")
     assert run("train", "--out", folder) == 0
