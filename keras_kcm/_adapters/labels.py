@@ -63,7 +63,10 @@ def read(name: str, y: ArrayLike, *, soft: bool = False) -> Labels:
 def as_text(values: ArrayLike) -> np.ndarray:
     """Strings, UTF-8 bytes or numbers as a flat array of strings."""
     values = np.asarray(values).ravel()
-    return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values.astype(str)
+    try:
+        return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values.astype(str)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"The name {error.object!r} is not UTF-8. Save it as a string.") from None
 
 
 def class_indices(y: ArrayLike, num_examples: int, num_classes: int) -> np.ndarray:
@@ -101,6 +104,7 @@ def encode(
     _require_one_numbering(train, test)
     if class_names is not None:
         names = as_text(class_names).tolist()
+        _require_one_reading(train, test, names)
         indices = _positions("y_train", train, names), _positions("y_test", test, names)
     else:
         _require_known_classes(train, test)
@@ -116,6 +120,11 @@ def _require_one_numbering(train: Labels, test: Labels) -> None:
     if (test.values == -1).all():
         raise UsageError(
             "y_test is -1 throughout, as withheld labels are. Hold out labelled examples instead."
+        )
+    if not train.are_names and train.values.min() == -1 and train.values.max() > 1:
+        raise UsageError(
+            "y_train has -1, which often marks an example without a label. Drop those examples, or "
+            "if -1 is a class, add 1 to all labels."
         )
     if train.width == test.width:
         return
@@ -148,6 +157,20 @@ def _require_known_classes(train: Labels, test: Labels) -> None:
             f"y_test has the label {unseen[0].item()!r}, which y_train lacks. Label both in one "
             "way, and drop test examples that are unlabelled or of another class. An .npz file can "
             "also list every class, as class_names."
+        )
+
+
+def _require_one_reading(train: Labels, test: Labels, names: list[str]) -> None:
+    """Where classes are named by numbers, a label could be a name or a position."""
+    for labels in (train, test):
+        if labels.are_names or labels.width:
+            return
+    found = np.union1d(train.values, test.values)
+    is_either = set(as_text(found)) < set(names) and found[0] > 0 and found[-1] < len(names)
+    if is_either and any(names[label] != str(label) for label in found):
+        raise UsageError(
+            f"The label {found[0]} could be that one of class_names, or the position of another. "
+            "Save the labels as strings, or number the classes from 0."
         )
 
 

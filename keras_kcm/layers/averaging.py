@@ -102,6 +102,8 @@ def average(
     for index, sums in tracked_sums.items():
         first = results[index]
         mean, *logs = _means(sums, free.start, all_sums[index], free.start + free.count)
+        # A logit that is masked with the least float would overflow the sum.
+        mean = tf.where(tf.abs(_widen(first)) > 1e-8 * mean.dtype.max, _widen(first), mean)
         mean.set_shape(first.shape)
         mean = tf.cast(mean, first.dtype) if first.dtype.is_floating else mean
         if logs:

@@ -9,7 +9,7 @@ import keras
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.layers import inspection
-from keras_kcm.layers.network import preprocessing_as
+from keras_kcm.layers.network import bare_graph, preprocessing_as
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,11 @@ def check_name(model: keras.Layer, name: object) -> None:
     """Raises unless `name` is that of a layer in the graph of `model`."""
     if not isinstance(name, str):
         raise TypeError(f"`at` must be the name of a layer, got {name!r}. Pass `layer.name`.")
-    owner = next(cls for cls in type(model).__mro__ if "call" in vars(cls))
-    is_graph = isinstance(model, keras.Sequential | keras.Function)
-    if not is_graph or not owner.__module__.startswith("keras."):
+    if not inspection.is_its_graph(model):
         raise ValueError(
             f"`at` needs a Functional or Sequential model, but '{model.name}' has a `call` of its "
-            "own. Wrap the layers after that point in `kcm.layers.KernelConvoluted`, inside it."
+            "own, or a regulariser. Put `kcm.layers.KernelConvoluted` around its later layers."
         )
-    if model.activity_regularizer is not None:
-        raise ValueError("`at` would skip the model's own activity regulariser. Put it on a layer.")
     layers = {layer.name: layer for layer in model.layers}
     if isinstance(layers.get(name), keras.layers.InputLayer):
         raise ValueError(f"'{name}' is an input. Leave out `at`, and give each input its `noise`.")
@@ -106,7 +102,7 @@ def _record(model: keras.Model) -> tuple[Specs, list[_Step], Specs]:
         return steps[-1].outputs
 
     if not isinstance(model, keras.Sequential):
-        graph = keras.Model(model.input, model.output)  # Cloning would compile a compiled one.
+        graph = bare_graph(model)
         clone = keras.models.clone_model(graph, clone_function=lambda op: op, call_function=call)
         return clone.input, steps, clone.output
     if (declared := inspection.declared_inputs(model)) is None:

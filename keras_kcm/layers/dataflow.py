@@ -18,10 +18,11 @@ from keras_kcm._core.types import Specs, Tensors
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One call of an inner layer, with the first tensor that it was given."""
+    """One call of an inner layer, with the first tensor that it was given, and its masks."""
 
     layer: keras.Layer
     argument: tf.Tensor
+    masks: list[tf.Tensor]
 
 
 class Dataflow:
@@ -90,7 +91,8 @@ class Dataflow:
                 start = len(self.graph.get_operations())
                 outputs = call(*args, **kwargs)
                 given = (x for x in keras.tree.flatten([args, kwargs]) if tf.is_tensor(x))
-                self.calls.append(Call(layer, next(given, None)))
+                masks = keras.tree.flatten([x for name, x in kwargs.items() if "mask" in name])
+                self.calls.append(Call(layer, next(given, None), masks))
                 self._spans.append((self.calls[-1], start, len(self.graph.get_operations())))
                 return outputs
 

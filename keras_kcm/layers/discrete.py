@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.types import Specs
 from keras_kcm.layers import dataflow
-from keras_kcm.layers.inspection import declared_inputs, is_stock
+from keras_kcm.layers.inspection import declared_inputs, is_stock, treats_rows_alone
 from keras_kcm.layers.reusable import Reusable
 
 _INDEX_LAYERS = (
@@ -26,8 +26,8 @@ def discrete_inputs(network: keras.Layer, specs: Specs) -> list[np.ndarray]:
 
     The answer is one bool, or for a table that is only partly so, one for each column.
     That is so if it is declared as other than a float. Keras declares token inputs as float32 by
-    default, so it is also so if its values reach a layer that takes indices, or a cast to integers,
-    before a Keras layer has treated them as quantities.
+    default, so it is also so if its values reach a layer that takes indices, a mask argument, or a
+    cast to integers or flags, before a weight or a Keras layer has treated them as quantities.
     """
     flat = keras.tree.flatten(specs)
     declared = declared_inputs(network)
@@ -35,8 +35,8 @@ def discrete_inputs(network: keras.Layer, specs: Specs) -> list[np.ndarray]:
         discrete = ["float" not in spec.dtype for spec in keras.tree.flatten(declared)]
     else:
         discrete = [spec.dtype in ("string", "bool") for spec in flat]
-    given_integers = any("int" in spec.dtype and spec.dtype != "uint8" for spec in flat)
-    if all(discrete) or not (given_integers or any(map(_takes_integers, all_layers(network)))):
+    is_plain = len(flat) == 1 and treats_rows_alone(network, training=False)
+    if all(discrete) or (is_plain and not any(map(_takes_integers, all_layers(network)))):
         return list(map(np.array, discrete))
 
     as_floats = [
@@ -45,7 +45,7 @@ def discrete_inputs(network: keras.Layer, specs: Specs) -> list[np.ndarray]:
     ]
     flow = dataflow.trace(network, keras.tree.pack_sequence_as(specs, as_floats), training=False)
     if flow is None:  # It cannot even be traced with its integers made floats.
-        return [np.array("float" not in spec.dtype) for spec in flat]
+        return [np.array("float" not in spec.dtype and spec.dtype != "uint8") for spec in flat]
     pairs = zip(discrete, flow.inputs, strict=True)
     return [np.array(known) if known or x is None else _indices(flow, x) for known, x in pairs]
 
@@ -61,17 +61,21 @@ def _takes_integers(layer: keras.Layer) -> bool:
 
 def _indices(flow: dataflow.Dataflow, x: tf.Tensor) -> np.ndarray:
     def is_index(op: tf.Operation) -> bool:
-        casts = op.type == "Cast" and op.outputs[0].dtype.is_integer
+        casts = op.type == "Cast" and not (
+            op.outputs[0].dtype.is_floating or op.outputs[0].dtype.is_complex
+        )
         return casts or any(isinstance(call.layer, _INDEX_LAYERS) for call in flow.owners(op))
 
     read: list[tf.Tensor] = []
 
     def ends(tensor: tf.Tensor, op: tf.Operation) -> bool:
-        if any(_takes_quantities(call.layer) for call in flow.owners(op)):
+        is_mask = any(tensor is mask for call in flow.owners(op) for mask in call.masks)
+        is_weighed = any(given.op.type == "ReadVariableOp" for given in op.inputs)
+        if not is_mask and (is_weighed or any(_takes_quantities(c.layer) for c in flow.owners(op))):
             return True
-        if is_index(op):
+        if is_mask or is_index(op):
             read.append(tensor)
-        return is_index(op)
+        return is_mask or is_index(op)
 
     flow.reached([x], ends)
     width = x.shape[-1] if len(x.shape) > 1 else None

@@ -55,12 +55,32 @@ def declared_inputs(layer: keras.Layer) -> Specs:
         return inputs[0] if inputs else None
     if not isinstance(layer, keras.Function) or has_preprocessor(layer):
         return None
-    inputs = layer.input
+    inputs = with_plain_dicts(layer.input)
     return inputs[0] if isinstance(inputs, list | tuple) and len(inputs) == 1 else inputs
+
+
+def with_plain_dicts(inputs: Tensors) -> Tensors:
+    """Keras flattens an OrderedDict in its own order, and any other dict, as saved, by key."""
+    if isinstance(inputs, Mapping):
+        return {key: with_plain_dicts(value) for key, value in inputs.items()}
+    if type(inputs) in (list, tuple):
+        return type(inputs)(map(with_plain_dicts, inputs))
+    return inputs
+
+
+def is_its_graph(model: keras.Layer) -> bool:
+    """Whether the calls of its layers are all that a Functional or Sequential model does."""
+    owner = next(cls for cls in type(model).__mro__ if "call" in vars(cls))
+    return (
+        isinstance(model, keras.Sequential | keras.Function)
+        and owner.__module__.startswith("keras.")
+        and model.activity_regularizer is None
+    )
 
 
 def conform(inputs: Tensors, declared: Specs) -> Tensors:
     """Arranges inputs as a model declares them, from any of the forms that Keras accepts."""
+    inputs = with_plain_dicts(inputs)
     if declared is None:
         return inputs
     specs = keras.tree.flatten(declared)
@@ -131,7 +151,8 @@ def treats_rows_alone(layer: keras.Layer, training: bool) -> bool:
         operations = part.operations if isinstance(part, keras.Function) else ()
         if not is_stock(part) or not all(isinstance(op, keras.Layer) for op in operations):
             return False
-        if 0 in keras.tree.flatten(getattr(part, "axis", None)):
+        axes = keras.tree.flatten(getattr(part, "axis", None))
+        if any(axis is not None and (axis == 0 or axis < -1) for axis in axes):  # May be the rows.
             return False
     is_random = len(layer.variables) > len(layer.weights)  # The others are seed generators.
     moves = batch_norms(layer) or any(

@@ -37,7 +37,8 @@ class Mixup(SeededLayer):
         mix: What `kcm.KCM` mixes. `"labels"` takes the loss of the blended label, as the paper
             does. `"losses"` weighs the losses against both labels, which suits every loss and label
             form. `"auto"` blends labels that have the output's shape, and mixes losses otherwise,
-            and always under a sparse loss or one that compares rows. For cross-entropy all agree.
+            and always under a loss that is sparse, compares rows or needs labels of exactly 0 or 1.
+            For cross-entropy all agree.
         num_classes: Says that the labels are class indices. Alone, the layer returns them one-hot.
         per_example: Draw a lambda for each example, not one for the batch.
         probability: The chance that an example (or the batch) is mixed at all. It is the one

@@ -79,3 +79,25 @@ def compares_rows(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> bool:
             if abs(interaction) > 1e-5 * np.abs(costs).max():
                 return True
     return False
+
+
+def needs_exact_labels(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> bool:
+    """Whether it jumps as labels leave 0 or 1, as a loss does that tests `y == 1` or casts `y`."""
+    if guesses_signs(loss):  # It is handed signs.
+        return False
+    rng = np.random.default_rng(0)
+    labels, outputs = (
+        [y.shape[0] or _TRIAL_ROWS, *(n or 3 for n in x.shape[1:])] for x in (y, y_pred)
+    )
+    with tf.init_scope(), ThrowawayScope():
+        for _ in range(4):
+            flags, guess = rng.integers(0, 2, labels), rng.uniform(0.1, 0.9, outputs)
+            trials = [tf.constant(abs(flags - step), loss.dtype) for step in (0.0, 1e-5, 1e-4)]
+            try:
+                exact, near, far = (float(np.sum(loss(t, tf.cast(guess, t.dtype)))) for t in trials)
+            except Exception:  # The user's code, on values that it was not made for.
+                return False
+            # A percentage error has a pole at 0, and does not settle as a jump does.
+            if 10 * abs(near - far) < min(abs(near - exact), 0.1 * abs(near)) - 1e-4 * abs(near):
+                return True
+    return False

@@ -106,13 +106,20 @@ class MixedBatch:
     def _blends(self, loss: keras.Loss, y: Tensors, y_pred: Tensors) -> bool:
         if self._mode == "losses":
             return False
+        fits = _has_shape_of(y, y_pred)
         indices = loss_traits.is_sparse(loss) or self._mixup.num_classes
-        possible = _has_shape_of(y, y_pred) and not indices
-        if self._mode == "labels" and not possible:
+        if self._mode == "auto":
+            return fits and not (
+                indices
+                or loss_traits.compares_rows(loss, y, y_pred)
+                or loss_traits.needs_exact_labels(loss, y, y_pred)
+            )
+        # A head may be wider than its label, as for several quantiles.
+        are_floats = all(isinstance(x, tf.Tensor) and x.dtype.is_floating for x in (y, y_pred))
+        is_real = not fits and are_floats and not loss_traits.needs_exact_labels(loss, y, y_pred)
+        if indices or not (fits or is_real):
             raise ValueError(_not_blendable(y, y_pred))
-        return possible and (
-            self._mode == "labels" or not loss_traits.compares_rows(loss, y, y_pred)
-        )
+        return True
 
     def _in_either(self, padded: tf.Tensor) -> tf.Tensor:
         return padded | self._pairing.partner_of(padded)

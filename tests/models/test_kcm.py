@@ -1,5 +1,6 @@
 """`KCM` as a Keras model."""
 
+import collections
 import gc
 import weakref
 
@@ -183,3 +184,44 @@ def test_a_compiled_base_does_not_hide_the_logs():
     np.testing.assert_allclose(
         model.evaluate(x, y, verbose=0), base.evaluate(x, y, verbose=0), atol=1e-5
     )
+
+
+class First(keras.Model):
+    def call(self, x):
+        return next(iter(x.values()))
+
+
+def test_an_ordered_dict_keeps_its_order_and_its_noises():
+    x = collections.OrderedDict(price=np.zeros((4, 1)), age=np.ones((4, 1)))
+    assert not np.any(kcm.KCM(First(), {"price": None, "age": 1.0})(x, training=True))
+    assert np.all(kcm.KCM(First(), {"price": 1.0, "age": None})(x, training=True))
+
+
+class Quartered(keras.Sequential):
+    def call(self, x, training=None, mask=None):
+        return super().call(x, training=training) / 4
+
+
+def test_a_base_that_takes_bytes_keeps_its_own_loss_and_cannot_lose_its_call():
+    steps = [keras.Input((2,), dtype="uint8"), keras.layers.Rescaling(0.5)]
+    base = keras.Sequential(steps)
+    base.compile("sgd", lambda y, outputs: outputs - y)
+    np.testing.assert_allclose(kcm.KCM(base, 0.1)(np.uint8([[40, 80]])), [[20, 40]], atol=1e-4)
+    with pytest.raises(ValueError, match="of its own"):
+        kcm.KCM(Quartered(steps), 0.1)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, m: keras.layers.SimpleRNN(2)(x, mask=m),
+        lambda x, m: keras.layers.MultiHeadAttention(1, 2)(x, x, attention_mask=m[:, None]),
+        lambda x, m: x + keras.ops.one_hot(keras.ops.cast(m, "int32"), 2),
+    ],
+)
+def test_masks_and_indices_that_are_declared_as_floats_get_no_noise(read):
+    inputs = [keras.Input((3, 2)), keras.Input((3,))]
+    base = keras.Model(inputs, read(*inputs))
+    with pytest.raises(ValueError, match="would perturb input 1"):
+        kcm.KCM(base, 0.1)
+    assert kcm.KCM(base, [0.1, None]).built

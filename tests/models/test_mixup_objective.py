@@ -293,3 +293,34 @@ def test_a_subclass_that_reads_the_labels_gets_mixed_ones(compiled):
     model.compile(keras.optimizers.SGD(0.0), "mae" if compiled else None)
     error = 0.4 * np.sqrt(0.21 / 4000)
     assert abs(model.train_on_batch(y, y) - (0.7 * 0.3 + 0.3 * 0.7)) < 5 * error
+
+
+def one_eager_step(loss, y, mix, units=1):
+    keras.utils.set_random_seed(0)
+    base = keras.Sequential([keras.Input((1,)), layers.Dense(units, "sigmoid")])
+    model = kcm.KCM(base, mixup=kcm.layers.Mixup(mix=mix, seed=1))
+    model.compile(keras.optimizers.SGD(0.0), loss, run_eagerly=True)
+    return model.train_on_batch(np.linspace(-2, 2, 8)[:, None], y), base
+
+
+@pytest.mark.parametrize(
+    ("loss", "right"),
+    [
+        (lambda y, p: -tf.math.log(tf.where(y == 1, p, 1 - p)), "losses"),
+        (lambda y, p: tf.where(y > 0, (p - y) ** 2, p), "losses"),
+        (lambda y, p: keras.losses.hinge(y, p), "losses"),
+        (lambda y, p: tf.abs(y - p), "labels"),
+        ("mape", "labels"),
+    ],
+)
+def test_a_loss_that_needs_exact_labels_never_gets_blended_ones(loss, right):
+    y = np.float32(np.arange(8) % 2)[:, None]
+    found = {mix: one_eager_step(loss, y, mix)[0] for mix in ("auto", "losses", "labels")}
+    assert found["auto"] == found[right] and found["losses"] != pytest.approx(found["labels"])
+
+
+def test_labels_are_blended_for_a_wider_head_on_request():
+    x, y = np.float32(np.linspace(-2, 2, 8)[:, None]), np.float32(np.arange(8) % 2)[:, None]
+    found, base = one_eager_step(lambda y, p: tf.reduce_mean((p - y) ** 2, -1), y, "labels", 2)
+    x, y = kcm.layers.Mixup(mix="labels", seed=1)(x, y)
+    assert found == pytest.approx(np.mean((base(x) - y) ** 2), rel=1e-5)

@@ -1,6 +1,7 @@
 """Bases that a wrapper could get wrong: each family of layer, head, loss and input."""
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -452,6 +453,27 @@ def bytes_and_class_weights():
 def mixed_precision():
     narrow = {"dtype": "mixed_bfloat16"}
     return chain((3,), layers.Dense(4, "tanh", **narrow), layers.Dropout(0.3, **narrow))
+
+
+@entry()
+def inputs_in_an_ordered_dict():
+    inputs = OrderedDict((name, keras.Input((1,), name=name)) for name in ("c", "a", "b"))
+    model = keras.Model(inputs, layers.Dense(2)(layers.Concatenate()(list(inputs.values()))))
+    x = OrderedDict((name, data(1, seed=ord(name))) for name in inputs)
+    return Base(model, x, data(2, seed=1))
+
+
+@entry()
+def a_softmax_over_the_rows():
+    return chain((3,), layers.Softmax(axis=-2))
+
+
+@entry()
+def logits_masked_with_the_least_float():
+    inputs, allowed = keras.Input((2,)), np.array([True, True, False])
+    logits = ops.where(allowed, layers.Dense(3)(inputs), np.finfo("float32").min)
+    loss = losses.CategoricalCrossentropy(from_logits=True)
+    return Base(keras.Model(inputs, logits), data(2), np.eye(3)[classes(2)], loss)
 
 
 # Views, other places for the noise, and CutMix
