@@ -98,7 +98,8 @@ def test_the_fused_norm_on_replicas_of_unequal_size(synchronized, rows, mirrored
 @pytest.mark.parametrize("channels", [1, 3])
 def test_the_stem_of_quick_is_a_frozen_orthonormal_basis_with_its_negative(channels):
     stem = applications.quick((7, 8, channels)).layers[1]
-    basis, negative = np.split(stem.get_weights()[0].reshape(4 * channels, -1), 2, axis=1)
+    kernel = stem.get_weights()[0].reshape(4 * channels, -1)
+    basis, negative, rest = np.split(kernel, [4 * channels, 8 * channels], axis=1)
     np.testing.assert_allclose(basis.T @ -negative, np.eye(4 * channels), atol=1e-6)
     np.testing.assert_allclose(basis[:, 0], (4 * channels) ** -0.5, atol=1e-6)
-    assert not stem.trainable_weights
+    assert not stem.trainable_weights and not rest.any()

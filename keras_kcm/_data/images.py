@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.progress import counted
@@ -29,7 +29,7 @@ def _formats() -> dict[str, str]:
     return {suffix: name for suffix, name in known.items() if name not in _NOT_PICTURES}
 
 
-def _open(path: Path) -> Image.Image:
+def _open(path: Path) -> ImageFile.ImageFile:
     return Image.open(path, formats=[name for name in Image.ID if name not in _NOT_PICTURES])
 
 

@@ -62,7 +62,11 @@ def batches(
             x = _crop_and_flip(x, pad, "REFLECT" if reflect else "CONSTANT", corner, flipped)
         return x, encode(y)
 
-    return tf.data.Dataset.range(num_steps(split, batch_size) * local).map(prepare).prefetch(4)
+    # There is nothing to tune, and the end of a pass can wait for the tuner, whose sleeps double.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    indices = tf.data.Dataset.range(num_steps(split, batch_size) * local)
+    return indices.map(prepare).prefetch(4).with_options(options)
 
 
 def _crop_and_flip(

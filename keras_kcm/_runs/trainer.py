@@ -204,7 +204,7 @@ def _result(run: Run, served: KCM, history: History) -> Json:
     result: Json = {"format_version": files.FORMAT_VERSION}
     result |= {name: getattr(run.settings, name) for name in ("rule", "model", "epochs", "seed")}
     for name, split in run.held_out.items():
-        outputs = served.predict(split.inputs(), batch_size=_EVALUATION_BATCH, verbose=0)
+        outputs = served.predict(pipeline.batches(split, _EVALUATION_BATCH), verbose=0)
         result[f"{name}_accuracy"] = float(np.mean(run.task.classes(outputs) == split.y))
         result[f"{name}_examples"] = len(split)
     for name in ("train_seconds", "seconds"):

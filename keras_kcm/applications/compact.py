@@ -42,10 +42,13 @@ def quick(
     patch = (2, 2, x.shape[-1])
     units = np.eye(np.prod(patch)).reshape(*patch, -1)
     cosines = fft.idctn(units, axes=(0, 1, 2), norm="ortho")
+    kernel = np.concatenate([cosines, -cosines], -1)  # The ReLU then loses nothing.
+    # oneDNN normalises a multiple of 16 channels up to ten times as fast.
+    kernel = np.pad(kernel, [(0, 0)] * 3 + [(0, -kernel.shape[-1] % 16)])
     options = {"use_bias": False, "trainable": False, "dtype": "float32"}
-    stem = layers.Conv2D(2 * cosines.shape[-1], 2, 2, "same", **options)
+    stem = layers.Conv2D(kernel.shape[-1], 2, 2, "same", **options)
     x = stem(x)
-    stem.set_weights([np.concatenate([cosines, -cosines], -1)])  # The ReLU then loses nothing.
+    stem.set_weights([kernel])
     options = {"center": False, "scale": False, "synchronized": synchronized}
     x = layers.Activation("relu")(BatchNormalization(momentum=0.9, epsilon=5e-4, **options)(x))
     return keras.Model(inputs, _residual_body(x, num_classes, synchronized), name="quick")

@@ -40,3 +40,7 @@ def test_reflected_crops_that_flip_in_every_other_epoch():
         return np.array([flipped[image.tobytes()] for image in x])[np.argsort(y)]
 
     assert 70 < flips(0).sum() < 130 and (flips(0) != flips(1)).all()
+
+
+def test_no_tuner_runs_for_the_end_of_an_epoch_to_wait_on():
+    assert pipeline.batches(dataset.Split(X, np.arange(6)), 5).options().autotune.enabled is False
