@@ -6,7 +6,7 @@ PYTEST := -m pytest -q -n 2 --dist loadfile
 CORE_TESTS := tests/layers tests/models tests/noise tests/export/test_reusable.py \
 	tests/robustness/test_certificates.py tests/regression/test_estimator.py tests/test_keras_internals.py \
 	tests/test_stored_models.py
-BENCHMARKS ?= steps parity draws serving robustness regression
+BENCHMARKS ?= steps time_to_accuracy parity draws serving robustness regression
 
 .PHONY: demo test test-slow test-oldest lint docs bench
 

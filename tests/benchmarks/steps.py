@@ -1,8 +1,11 @@
 """Time and peak memory of one training step at batch 128, each case in its own process.
 
+The "epoch" cases time 10,240 images of `small` at batch 256 instead, input pipeline included.
+
 Usage: python -m tests.benchmarks.steps [CASE...]
 """
 
+import importlib
 import json
 import resource
 import statistics
@@ -12,14 +15,16 @@ import time
 
 import numpy as np
 
-ONE = {"gradient_samples": 1}
+from tests.benchmarks import release
+
+ONE, BFLOAT16 = {"gradient_samples": 1}, {"policy": "mixed_bfloat16"}
 # name: (network, timed steps, options)
 CASES = {
     "torch": ("torch", 2, {"num_samples": 5}),
     "torch-tuned": ("torch", 2, {"num_samples": 5, "tuned": True}),
     "exact": ("resnet34", 2, {"num_samples": 5}),
     "subsampled": ("resnet34", 3, {"num_samples": 5, **ONE}),
-    "bfloat16": ("resnet34", 3, {"num_samples": 5, **ONE, "policy": "mixed_bfloat16"}),
+    "bfloat16": ("resnet34", 3, {"num_samples": 5, **ONE, **BFLOAT16}),
     "pair": ("resnet34", 3, {"num_samples": 2, **ONE, "sampling": "antithetic"}),
     "bare": ("resnet34", 5, {}),
     "single": ("resnet34", 5, {"num_samples": 1}),
@@ -28,8 +33,19 @@ CASES = {
     "small-5": ("small", 15, {"num_samples": 5, **ONE, "chunk_size": 1}),
     "small-50": ("small", 4, {"num_samples": 50, **ONE, "chunk_size": 1}),
     "pipeline": ("pipeline", 1, {}),
+    "epoch": ("epoch", 5, {}),
+    "epoch-torch": ("torch-epoch", 5, {}),
+    "epoch-bfloat16": ("epoch", 5, BFLOAT16),
+    "epoch-torch-bfloat16": ("torch-epoch", 5, BFLOAT16),
 }
-IN_TURNS = [["bare", "single"], ["small-bare", "small-single"]]  # Their ratios are close to 1.
+RELEASED = ("subsampled", "bfloat16", "small-single")
+CASES |= {f"{name}-release": CASES[name] for name in RELEASED}
+IN_TURNS = [  # Their ratios are close to 1.
+    ["bare", "single"],
+    ["small-bare", "small-single", "small-single-release"],
+    ["subsampled", "subsampled-release", "bfloat16", "bfloat16-release"],
+    [name for name in CASES if name.startswith("epoch")],
+]
 # (description, numerator, denominator, measure)
 RATIOS = [
     ("N = 1 over the bare model, ResNet-34", "single", "bare", "seconds"),
@@ -43,21 +59,43 @@ RATIOS = [
     ("Peak memory, N = 50 over N = 5", "small-50", "small-5", "peak_gb"),
     ("Time, N = 50 over N = 5", "small-50", "small-5", "seconds"),
     ("One input batch over one step of `small`", "pipeline", "small-bare", "seconds"),
+    ("Speed-up over the release, one gradient", "subsampled-release", "subsampled", "seconds"),
+    ("Its peak memory over the release's", "subsampled", "subsampled-release", "peak_gb"),
+    ("Speed-up over the release, in bfloat16", "bfloat16-release", "bfloat16", "seconds"),
+    ("Its peak memory over the release's", "bfloat16", "bfloat16-release", "peak_gb"),
+    ("Speed-up over the release, `small`", "small-single-release", "small-single", "seconds"),
+    ("An epoch of `small` over PyTorch's", "epoch", "epoch-torch", "seconds"),
+    ("The same in bfloat16", "epoch-bfloat16", "epoch-torch-bfloat16", "seconds"),
 ]
 
 
-def keras_step(network, x, y, policy="float32", **options):
+def keras_step(network, x, y, released, policy="float32", **options):
     import keras
 
     import keras_kcm as kcm
-    from keras_kcm._runs.torch_sgd import TorchSGD
 
+    sgd = importlib.import_module(f"keras_kcm.{'experiments' if released else '_runs'}.torch_sgd")
     keras.mixed_precision.set_global_policy(policy)
     model = getattr(kcm.applications, network)()
     if options:
         model = kcm.KCM(model, 0.01, mixup=1.0, **options)
-    model.compile(TorchSGD(0.1, 1e-4), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(sgd.TorchSGD(0.1, 1e-4), loss)
     return lambda: model.train_on_batch(x, y)
+
+
+def keras_epoch(x, y, policy="float32"):
+    import keras
+
+    import keras_kcm as kcm
+    from keras_kcm._data import dataset, pipeline
+
+    keras.mixed_precision.set_global_policy(policy)
+    model, split = kcm.applications.small(mean=0.5, std=0.25), dataset.Split(x, y)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.AdamW(0.005, weight_decay=0.05), loss)
+    batches = pipeline.batches(split, 256, seed=(0, 0), pad=2, flip=True)
+    return lambda: model.fit(batches, shuffle=False, verbose=0).history["loss"][0]
 
 
 def pipeline_step(x, y):
@@ -71,14 +109,17 @@ def pipeline_step(x, y):
 def make_step(name):
     network, _, options = CASES[name]
     rng = np.random.default_rng(0)
+    if network.startswith("torch"):
+        from tests.benchmarks import torch_baseline
+    if network.endswith("epoch"):
+        x, y = rng.integers(0, 256, (10_240, 32, 32, 3), np.uint8), rng.integers(0, 10, 10_240)
+        return (keras_epoch if network == "epoch" else torch_baseline.make_epoch)(x, y, **options)
     x, y = rng.normal(size=(128, 32, 32, 3)).astype("float32"), rng.integers(0, 10, 128)
     if network == "torch":
-        from tests.benchmarks import torch_baseline
-
         return torch_baseline.make_step(x, y, **options)
     if network == "pipeline":
         return pipeline_step(np.abs(x), y)
-    return keras_step(network, x, y, **options)
+    return keras_step(network, x, y, name.endswith("release"), **options)
 
 
 def serve(name):
@@ -93,11 +134,16 @@ def serve(name):
         print(json.dumps([seconds, peak]), flush=True)
 
 
-def measure(names):
+def measure(names, released):
     """The cases take turns, so that a drift in the machine's speed affects them alike."""
-    command = [sys.executable, "-m", "tests.benchmarks.steps", "--serve"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    workers = {name: subprocess.Popen([*command, name], **pipes) for name in names}
+    command = ["-m", "tests.benchmarks.steps", "--serve"]
+    workers = {
+        name: subprocess.Popen([sys.executable, "-P", *command, name], env=released, **pipes)
+        if name.endswith("release")
+        else subprocess.Popen([sys.executable, *command, name], **pipes)
+        for name in names
+    }
     rows = {name: [] for name in names}
     for _ in range(1 + CASES[names[0]][1]):
         for name, worker in workers.items():
@@ -112,13 +158,14 @@ def measure(names):
         )
 
 
-def main(names):
+def main(names, released):
     results = {}
     print("| Case | Seconds per step | First step | Peak GB |\n|---|---|---|---|")
     for name in names:
         if name in results:
             continue
-        for case, row in measure(next((group for group in IN_TURNS if name in group), [name])):
+        group = next((group for group in IN_TURNS if name in group), [name])
+        for case, row in measure(group, released):
             results[case] = row
             figures = f"{row['seconds']:.4g} | {row['first']:.1f} | {row['peak_gb']:.2f}"
             print(f"| {case} | {figures} |", flush=True)
@@ -132,4 +179,5 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--serve"]:
         serve(sys.argv[2])
     else:
-        main(sys.argv[1:] or CASES)
+        with release.environment() as env:
+            main(sys.argv[1:] or CASES, env)

@@ -1,4 +1,4 @@
-"""The authors' training step in stock PyTorch: ResNet-34, Mixup, and N separate passes."""
+"""In stock PyTorch: the authors' step (ResNet-34, Mixup, N passes), and an epoch of `small`."""
 
 import numpy as np
 import torch
@@ -56,3 +56,38 @@ def make_step(x, y, num_samples, tuned=False):
         return loss.item()
 
     return step
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def small():
+    layers = [nn.Conv2d(3, 32, 2, 2, bias=False), nn.BatchNorm2d(32), nn.ReLU()]
+    for inputs, width in (32, 64), (64, 128):
+        conv, norm = conv_norm(inputs, width, 3)
+        body = [part for _ in range(2) for part in (conv_norm(width, width, 3), nn.ReLU())]
+        layers += [conv, nn.MaxPool2d(2), norm, nn.ReLU(), Residual(*body)]
+    net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
+    assert sum(p.numel() for p in net.parameters()) == 463_690
+    return net
+
+
+def make_epoch(x, y, policy="float32"):
+    """Channels last, which is PyTorch's faster layout, and with no augmentation to pay for."""
+    net = small().to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(net.parameters(), 0.005, weight_decay=0.05)
+    x, y = torch.from_numpy(x).permute(0, 3, 1, 2), torch.tensor(y)
+
+    def epoch():
+        for rows in torch.randperm(len(x)).split(256):
+            batch = (x[rows] / 255).contiguous(memory_format=torch.channels_last)
+            with torch.autocast("cpu", torch.bfloat16, enabled=policy != "float32"):
+                loss = nn.functional.cross_entropy(net(batch), y[rows])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        return loss.item()
+
+    return epoch
