@@ -47,12 +47,14 @@ def with_tier(page):
 
 @pytest.mark.parametrize("page", [with_tier(page) for page in PAGES if blocks(page, "python")])
 def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
-    """Pages may take `base`, `model`, `x` and `y` for granted."""
+    """Pages may take `base`, `convnet`, `model`, `x` and `y` for granted."""
     monkeypatch.chdir(tmp_path)
     x = np.random.default_rng(0).random((400, 2), np.float32)
     base = keras_kcm.applications.mlp((2,), 1 if page.stem == "bounds" else 2, hidden=(4, 4))
     scope = {"keras": keras, "kcm": keras_kcm, "base": base, "x": x, "y": np.arange(400) % 2}
     scope["model"] = keras_kcm.KCM(base, 0.1)
+    steps = [keras.layers.Conv2D(2, 3), keras.layers.GlobalAveragePooling2D()]
+    scope["convnet"] = keras.Sequential([keras.Input((8, 8, 3)), *steps])
     for code in blocks(page, "python"):
         exec(code, scope)
     assert bool(list(tmp_path.rglob("saved_model.pb"))) == (".export(" in page.read_text("utf-8"))
