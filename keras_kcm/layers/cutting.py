@@ -151,13 +151,25 @@ def _divide(
         return not x.shape or x.shape[0] not in (None, point.shape[0])
 
     # What has no rows cannot be stacked or mixed, and a head would leave its logits behind. So the
-    # second half makes those itself, unless that would move a state twice.
+    # second half makes those itself, unless the first needs them too and they can run only once.
+    earlier = {id(point)}
     for step in reversed(steps):
+        if step in later:
+            continue
         wanted = [x for x in step.writes if id(x) in needed and x is not point]
-        has_state = getattr(step.operation, "non_trainable_variables", None)
-        if not has_state and any(lacks_batch(x) or id(x) in heads for x in wanted):
-            later.add(step)
-            needed |= {id(x): x for x in step.reads}
+        is_early = any(id(x) in earlier for x in step.writes)
+        is_head = any(id(x) in heads for x in wanted)
+        if is_head or any(map(lacks_batch, wanted)):
+            if not is_early or _can_run_twice(step.operation):
+                later.add(step)
+                needed |= {id(x): x for x in step.reads}
+            elif is_head and any(map(_may_attach_logits, all_layers(step.operation))):
+                raise ValueError(
+                    f"'{step.operation.name}' is an output and also comes before the layer named "
+                    "in `at`, but can run only once. Return it through a `keras.layers.Identity`."
+                )
+        if is_early or (wanted and step not in later):
+            earlier |= set(map(id, step.reads))
     made = {id(x) for step in later for x in step.writes} | {id(point)}
     bypassing = [x for key, x in needed.items() if key not in made]
     if shapes := [x.shape for x in bypassing if lacks_batch(x)]:
@@ -166,6 +178,21 @@ def _divide(
             "each example. Cut where the two have been joined."
         )
     return [step for step in steps if step in later], [point, *bypassing]
+
+
+def _can_run_twice(operation: keras.Operation) -> bool:
+    """Whether it certainly has no state to move and no loss to add."""
+    return not isinstance(operation, keras.Layer) or all(
+        inspection.is_stock(part)
+        and not (part.activity_regularizer or part.non_trainable_variables)
+        for part in all_layers(operation)
+    )
+
+
+def _may_attach_logits(layer: keras.Layer) -> bool:
+    heads = (keras.activations.sigmoid, keras.activations.softmax)
+    is_head = isinstance(layer, keras.layers.Softmax) or getattr(layer, "activation", None) in heads
+    return is_head or not inspection.is_stock(layer)
 
 
 def _symbolic(nest: Tensors) -> list[keras.KerasTensor]:

@@ -1,4 +1,4 @@
-"""Where an input is padding that a `Masking` layer will look for, and so must be left as it is."""
+"""Where an input is padding, for a `Masking` layer or a mask argument, and must be left alone."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.types import Tensors
 from keras_kcm.layers.dataflow import Dataflow
+from keras_kcm.layers.inspection import is_stock
 
 
 @dataclass(frozen=True)
@@ -66,3 +67,35 @@ def _padding(flow: Dataflow, x: tf.Tensor) -> Padding | None:
             same_steps = seen.shape[:-1].is_compatible_with(x.shape[:-1])
             by_timestep &= same_steps and (seen.shape[-1] or 0) >= (x.shape[-1] or 0)
     return Padding(tuple(values), by_timestep) if values else None
+
+
+def given_masks(flow: Dataflow) -> list[list[int]]:
+    """For each input, the inputs that are a mask argument of a layer that it reaches."""
+    takers = {
+        (index, call)
+        for index, x in enumerate(flow.inputs)
+        for call in flow.calls
+        if x is not None and any(x is mask for mask in call.masks)
+        if is_stock(call.layer) or not x.dtype.is_floating  # Custom code may add a float one.
+    }
+
+    def masks_of(x: tf.Tensor | None) -> list[int]:
+        calls = {call for op in flow.reached([x]) for call in flow.owners(op)} if takers else ()
+        return sorted({i for i, call in takers if call in calls and flow.inputs[i] is not x})
+
+    return list(map(masks_of, flow.inputs))
+
+
+def marked_by(mask: tf.Tensor, x: tf.Tensor) -> tf.Tensor | None:
+    """True at the positions of `x` that a mask argument hides; None if it is not of `x`'s steps."""
+    hidden = ~tf.cast(mask, tf.bool)
+    if len(x.shape) == 3 and len(mask.shape) > 2:  # Of attention: the steps that no query sees.
+        hidden = tf.reduce_all(hidden, range(1, len(mask.shape) - 1))
+    if len(hidden.shape) < 2 or not hidden.shape.is_compatible_with(x.shape[: len(hidden.shape)]):
+        return None
+    return on_steps(hidden, tf.shape(x)[1]) if len(hidden.shape) == 2 else hidden
+
+
+def on_steps(padded: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
+    """`(rows, steps)`: `padded` if it turns out to have that length, and otherwise all False."""
+    return tf.pad(padded, [[0, 0], [0, steps]])[:, :steps] & (tf.shape(padded)[1] == steps)

@@ -98,6 +98,12 @@ class Placement:
             return [None] * len(self.noises)
         return self.survey(inputs, training=True).padding
 
+    def masks(self, inputs: Tensors) -> list[list[int]]:
+        """For each input of `network` that holds quantities, the inputs that mask it."""
+        whole = [np.all(discrete) for discrete in self.discrete]
+        found = self.survey(inputs, training=True).masks if any(whole) else [[] for _ in whole]
+        return [[] if is_discrete else own for is_discrete, own in zip(whole, found, strict=True)]
+
     def as_quantities(self, flat: Sequence[tf.Tensor | None]) -> list[tf.Tensor | None]:
         """The inputs of `network`, with those that get noise in its dtype."""
 

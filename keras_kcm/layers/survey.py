@@ -23,6 +23,7 @@ class Survey:
 
     Attributes:
         padding: For each input, what marks its padding.
+        masks: For each input, the positions of the inputs that mask it.
         class_axes: By position, the outputs that are probabilities with logits attached.
         in_float32: The 16-bit layers that have to compute in float32 for the noise to survive.
         output_dtypes: By position, the dtypes that the outputs have without that.
@@ -30,6 +31,7 @@ class Survey:
     """
 
     padding: list[padding.Padding | None]
+    masks: list[list[int]]
     class_axes: dict[int, probabilities.ClassAxes]
     in_float32: list[keras.Layer]
     output_dtypes: dict[int, tf.DType]
@@ -65,11 +67,12 @@ class Surveyor:
         layers = all_layers(self._network)
         narrow, pads = precision.narrow_layers(layers), padding.find(self._network, inputs, flow)
         if flow is None:
-            return Survey(pads, {}, narrow, {}, None)
+            return Survey(pads, [[] for _ in pads], {}, narrow, {}, None)
         outputs = {i: y for i, y in enumerate(flow.outputs) if isinstance(y, tf.Tensor)}
         axes = {i: probabilities.traced_class_axes(flow, y) for i, y in outputs.items()}
         return Survey(
             pads,
+            padding.given_masks(flow),
             {index: found for index, found in axes.items() if found is not None},
             self._widened(flow, inputs, training, narrow),
             {index: y.dtype for index, y in outputs.items()},

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_kcm._core.keras_internals import ThrowawayScope, all_layers, get_mask, with_mask
 from keras_kcm._core.types import Tensors
 from keras_kcm.layers import Mixup
+from keras_kcm.layers.padding import marked_by, on_steps
 from keras_kcm.layers.pairing import Pairing, as_float, to_rank
 from keras_kcm.layers.placement import Placement
 from keras_kcm.models import loss_traits
@@ -32,12 +33,22 @@ class MixedBatch:
         placed = self._placement
         self._pairing = pairing = self._mixup.pair(placed.continuous(x))
         flat, paddings = keras.tree.flatten(x), placed.padding(x)
+        hidden = [
+            {i: steps for i in masks if (steps := marked_by(flat[i], part)) is not None}
+            for part, masks in zip(flat, placed.masks(x), strict=True)
+        ]
+        staying = {i: flat[i] for found in hidden for i in found}
         for index, (part, padding) in enumerate(zip(flat, paddings, strict=True)):
-            if part is None or (placed.cut is not None and placed.cut.is_mask[index]):
+            if part is None or index in staying or (placed.cut and placed.cut.is_mask[index]):
                 continue
             discrete, mask = placed.discrete[index], get_mask(part)
             if np.all(discrete):
-                flat[index] = with_mask(pairing.swap(part), pairing.swap(mask))
+                swapped = pairing.swap(part)
+                for steps in (marked_by(given, part) for given in staying.values()):
+                    if steps is not None:  # Tokens that share a mask with quantities.
+                        kept = to_rank(self._in_either(steps), len(part.shape))
+                        swapped = tf.where(kept, part, swapped)
+                flat[index] = with_mask(swapped, pairing.swap(mask))
                 self._swaps_tokens |= len(part.shape) > 1 and part.shape[1] != 1
                 continue
             own = as_float(part)
@@ -46,6 +57,7 @@ class MixedBatch:
                 mixed = tf.where(discrete, pairing.swap(own), mixed)
             marks = [] if padding is None else [padding.of(own)]
             marks += [] if mask is None else [to_rank(~tf.cast(mask, tf.bool), len(own.shape))]
+            marks += [to_rank(steps, len(own.shape)) for steps in hidden[index].values()]
             for padded in marks:
                 if len(padded.shape) > 2:
                     self._padded.append(tf.reduce_all(padded, range(2, len(padded.shape))))
@@ -143,8 +155,7 @@ class MixedBatch:
         steps, found = tf.shape(y)[1], []
         for padded in self._padded if len(y_pred.shape) > 2 else ():
             if padded.shape[1:].is_compatible_with(y.shape[1:2]):
-                fitted = tf.pad(padded, [[0, 0], [0, steps]])[:, :steps]
-                found.append(fitted & (tf.shape(padded)[1] == steps))
+                found.append(on_steps(padded, steps))
         return self._in_either(tf.reduce_any(found, 0)) if found else None
 
 

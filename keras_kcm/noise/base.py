@@ -61,7 +61,7 @@ class Noise(abc.ABC):
         return tf.nest.map_structure(tf.negative, draws)
 
     def scaled_to(
-        self, data: Any, *, exclude: Sequence[Column] | Column = (), axis: int = -1
+        self, data: Any, *, exclude: Sequence[Column] | Column = (), axis: int | None = None
     ) -> "Noise":
         """The same additive noise, in standard deviations of each feature or channel of `data`.
 
@@ -72,10 +72,11 @@ class Noise(abc.ABC):
         Args:
             data: One input as the model takes it: an array, a DataFrame, or a batched `tf.data`
                 set, which is streamed and may have labels. Missing values are passed over.
-            exclude: The positions or names of columns that get no noise, such as those that an
-                embedding reads. Nor do constant columns, and those of a DataFrame that are
-                categories, flags or text.
-            axis: That of the features or channels, in a batch.
+            exclude: The columns that get no noise, such as those that an embedding reads: their
+                positions, their names, or a flag for each. Nor do constant columns, and those of a
+                DataFrame that are categories, flags or text.
+            axis: That of the features or channels, in a batch. Default: the last, or for images
+                the one that Keras's data format says.
         """
         if not self.additive:
             raise TypeError(f"`scaled_to` is for additive noise, and {self!r} has no scale.")

@@ -29,6 +29,9 @@ class Compose(Noise):
     def __init__(self, *parts: Any) -> None:
         noises = [noise for noise in map(config.as_noise, parts) if noise is not None]
         self._parts = tuple(part for noise in noises for part in noise.parts)
+        kinds = [type(part).__name__ for part in self._parts if not part.additive]
+        for kind in (kind for kind in kinds if kinds.count(kind) > 1):
+            raise ValueError(f"`Compose` has two of `{kind}`, which would share draws. Keep one.")
 
     @property
     def parts(self) -> tuple[Noise, ...]:
@@ -43,7 +46,7 @@ class Compose(Noise):
         return all(part.symmetric for part in self.parts)
 
     def scaled_to(
-        self, data: Any, *, exclude: Sequence[Column] | Column = (), axis: int = -1
+        self, data: Any, *, exclude: Sequence[Column] | Column = (), axis: int | None = None
     ) -> Noise:
         if not any(part.additive for part in self.parts):
             return super().scaled_to(data)

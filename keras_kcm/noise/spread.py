@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -10,25 +11,36 @@ _VALUES_AT_ONCE = 2**22
 Column = int | str
 
 
-def deviations(data: Any, exclude: Sequence[Column] | Column, axis: int) -> np.ndarray:
+def deviations(data: Any, exclude: Sequence[Column] | Column, axis: int | None) -> np.ndarray:
     """In a shape that broadcasts against one example. Missing values are passed over."""
     names: list[object] = []
-    excluded = [exclude] if isinstance(exclude, int | str) else list(exclude)
+    excluded = [exclude] if isinstance(exclude, int | np.integer | str) else list(exclude)
+    is_flags = bool(excluded) and all(isinstance(entry, bool | np.bool_) for entry in excluded)
     if hasattr(data, "select_dtypes"):  # A DataFrame. What is not a number there is a category.
-        names, numeric = list(data.columns), data.select_dtypes("number")
-        numeric = numeric.loc[:, ~numeric.columns.isin(excluded)]
+        names, numeric = list(data.columns), data.infer_objects().select_dtypes("number")
+        numeric = numeric.loc[:, ~numeric.columns.isin([] if is_flags else excluded)]
         values = np.zeros(data.shape)
         values[:, data.columns.isin(numeric.columns)] = numeric.to_numpy(float, na_value=np.nan)
         data = values
-    if isinstance(data, Mapping | tuple):
+    has_arrays = isinstance(data, list) and any(getattr(part, "shape", ()) for part in data[:1])
+    if has_arrays or isinstance(data, Mapping | tuple):
         raise TypeError(
-            f"`data` is a {type(data).__name__}, but a noise is for one input. Pass that input "
-            "alone, and for several give each its own noise in a dict or list."
+            f"`data` is a {type(data).__name__}, but a noise is for one input. Pass that input as "
+            "one array, and for several give each its own noise in a dict or list."
         )
+    if np.ma.isMaskedArray(data):
+        data = data.astype(float).filled(np.nan)
     blocks = _elements(data) if isinstance(data, tf.data.Dataset) else _blocks(np.asarray(data))
     std = _deviations(blocks, axis)
     flat = std.reshape(-1)
-    flat[[_position(column, names, len(flat)) for column in excluded]] = 0
+    if is_flags and len(excluded) != len(flat):
+        raise ValueError(f"`exclude` has {len(excluded)} flags, but there are {len(flat)} columns.")
+    flat[excluded if is_flags else [_position(c, names, len(flat)) for c in excluded]] = 0
+    if not flat.any():
+        raise ValueError(
+            "Every column of `data` is constant, excluded or not a number, so there would be no "
+            "noise. Convert quantities to floats, or pass `noise=None`."
+        )
     return std
 
 
@@ -71,9 +83,12 @@ def _elements(data: tf.data.Dataset) -> Iterator[np.ndarray]:
     return data.as_numpy_iterator()
 
 
-def _deviations(blocks: Iterable[np.ndarray], axis: int) -> np.ndarray:
+def _deviations(blocks: Iterable[np.ndarray], axis: int | None) -> np.ndarray:
     origin = sums = None
     for block in blocks:
+        if axis is None:
+            is_first = block.ndim > 3 and keras.config.image_data_format() == "channels_first"
+            axis = 1 if is_first else -1
         if block.dtype.kind in "SUcM" or not 0 < (axis + block.ndim * (axis < 0)) < block.ndim:
             raise ValueError(
                 f"`data` must hold numbers with features along axis {axis}, after the examples, "

@@ -71,6 +71,57 @@ def test_what_bypasses_the_layer_is_mixed_too_and_gets_no_noise():
     assert first_loss(kcm.KCM(base, mixup=1.0, at="cut"), [x, -x], np.hstack([x, -x, x])) < 1e-6
 
 
+@pytest.mark.parametrize("form", ["pooling", "attention", "input"])
+def test_a_mask_given_as_an_argument_keeps_padding_out_of_the_mix(form):
+    """Every real step is 1 and padding is 10, so any mean over real steps is 1."""
+    tokens, table = keras.Input((None,), dtype="int32"), np.float32([[10]] + [[1]] * 5)
+    inputs, x, at = tokens, TOKENS, "embedding"
+    vectors, mask = layers.Embedding(6, 1, weights=[table], name=at)(tokens), tokens != 0
+    if form == "input":
+        inputs = vectors, mask = [keras.Input((4, 1)), keras.Input((4,), dtype="bool")]
+        x, at = [table[TOKENS], TOKENS > 0], None
+    if form == "attention":
+        attention = layers.MultiHeadAttention(1, 1, kernel_initializer="ones")
+        mean = attention(vectors, vectors, attention_mask=mask[:, None])[:, 0]
+    else:
+        mean = layers.GlobalAveragePooling1D()(vectors, mask=mask)
+    model = kcm.KCM(keras.Model(inputs, mean), mixup=Mixup(seed=3), at=at)
+    assert first_loss(model, x, np.ones((4, 1))) < 1e-10
+
+
+def test_a_mask_leaves_the_mixing_of_another_sequence_alone():
+    inputs = a, b, mask = [keras.Input((4, 1)), keras.Input((4, 1)), keras.Input((4,), dtype=bool)]
+    pool = layers.GlobalAveragePooling1D
+    base = keras.Model(inputs, pool()(b) + 0 * pool()(a, mask=mask))
+    x = np.float32(TOKENS[..., None])
+    assert first_loss(kcm.KCM(base, mixup=Mixup(seed=3)), [x, x, TOKENS > 0], x.mean(1)) < 1e-10
+
+
+def coder(activation=None):
+    inputs = keras.Input((1,))
+    code = layers.Dense(1, activation, activity_regularizer="l2")(inputs)
+    return keras.Model(inputs, [code, layers.Dense(1)(layers.Dense(2, name="cut")(code))])
+
+
+def test_an_output_that_also_feeds_the_layer_is_regularised_once():
+    base, y = coder(), [TARGETS, TARGETS]
+    expected = first_loss(base, TARGETS, y)
+    np.testing.assert_allclose(first_loss(kcm.KCM(base, at="cut"), TARGETS, y), expected, 1e-6)
+    with pytest.raises(ValueError, match="can run only once"):
+        kcm.KCM(coder("sigmoid"), at="cut")
+
+
+def test_a_head_with_state_beside_the_layer_keeps_its_logits():
+    inputs = keras.Input((1,))
+    saturated = layers.Dense(1, "sigmoid", kernel_initializer=keras.initializers.Constant(50))
+    side = keras.Sequential([layers.BatchNormalization(beta_initializer="ones"), saturated])(inputs)
+    base = keras.Model(inputs, [side, layers.Dense(1)(layers.Dense(2, name="cut")(inputs))])
+    model = kcm.KCM(base, mixup=1.0, at="cut")
+    model.compile("sgd", ["binary_crossentropy", None])
+    loss = model.train_on_batch(np.ones((2, 1)), [np.zeros((2, 1))] * 2)
+    np.testing.assert_allclose(loss, 50, 1e-5)
+
+
 class Counter(layers.Layer):
     rows = 0
 

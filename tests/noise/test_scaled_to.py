@@ -26,6 +26,7 @@ def batches(*arrays):
         (lambda: np.vstack([[np.nan] * 3, TABLE]), TABLE.std(0)),
         (lambda: np.c_[TABLE[:, 0], [0.1] * 50], [TABLE[:, 0].std(), 0]),
         (lambda: batches(TABLE, np.zeros(50)), TABLE.std(0)),
+        (lambda: np.ma.masked_equal([[1], [-999], [5]], -999), [2]),
         (lambda: IMAGES, IMAGES.std((0, 1, 2))),
         (lambda: batches(IMAGES), IMAGES.std((0, 1, 2))),
     ],
@@ -50,6 +51,19 @@ def test_a_dataframe_leaves_its_categories_alone():
     frame = pd.DataFrame({"shop": [3, 9, 9], "town": list("aab"), "age": [1, None, 5], "id": 4})
     frame = frame.assign(kind=pd.Categorical([1, 2, 3]), paid=[True, False, True]).convert_dtypes()
     assert Gaussian(1).scaled_to(frame, exclude="shop") == Gaussian([0, 0, 2, 0, 0, 0])
+    objects = pd.DataFrame(np.array([[1, 10.0, "a"], [3, 30.0, "b"]], object))
+    assert Gaussian(1).scaled_to(objects) == Gaussian([1, 10, 0])
+
+
+@pytest.mark.parametrize("exclude", [np.int64(2), [False, False, True], np.arange(3) == 2, [-1]])
+def test_ways_to_exclude_a_column(exclude):
+    assert Gaussian(1).scaled_to([[0, 0, 0], [2, 4, 6]], exclude=exclude) == Gaussian([1, 2, 0])
+
+
+def test_the_channels_of_images_are_where_keras_has_them(monkeypatch):
+    monkeypatch.setattr(keras.config, "image_data_format", lambda: "channels_first")
+    noise = Gaussian(1).scaled_to(IMAGES.transpose(0, 3, 1, 2))
+    np.testing.assert_allclose(noise.scale, IMAGES.std((0, 1, 2))[:, None, None])
 
 
 def test_a_column_that_an_embedding_reads_can_be_left_at_zero():
@@ -68,6 +82,9 @@ def test_a_column_that_an_embedding_reads_can_be_left_at_zero():
     [
         (lambda: Flip().scaled_to(IMAGES), "additive"),
         (lambda: Gaussian(1).scaled_to({"a": TABLE}), "one input"),
+        (lambda: Gaussian(1).scaled_to([TABLE, TABLE]), "one input"),
+        (lambda: Gaussian(1).scaled_to(np.ones((3, 2))), "no noise"),
+        (lambda: Gaussian(1).scaled_to(TABLE, exclude=[True, False]), "2 flags"),
         (lambda: Gaussian(1).scaled_to(batches(TABLE).repeat()), "take"),
         (lambda: Gaussian(1).scaled_to(batches(TABLE).unbatch()), "Batch"),
         (lambda: Gaussian(1).scaled_to(TABLE[:1]), "fewer than two"),

@@ -166,3 +166,9 @@ def segmenter(*shape):
 def test_refusals(use, message):
     with pytest.raises(ValueError, match=message):
         use()
+
+
+def test_a_transformation_cannot_come_twice():
+    """Their stored draws would be the same, so two flips would never mirror."""
+    with pytest.raises(ValueError, match="two of `Flip`"):
+        Compose(Flip(), Compose(Shift(1), Flip()))
