@@ -29,13 +29,13 @@ def deviations(data: Any, exclude: Sequence[Column] | Column, axis: int | None) 
             "one array, and for several give each its own noise in a dict or list."
         )
     if np.ma.isMaskedArray(data):
-        data = data.astype(float).filled(np.nan)
+        data = np.ma.filled(data.astype(float), np.nan)
     blocks = _elements(data) if isinstance(data, tf.data.Dataset) else _blocks(np.asarray(data))
     std = _deviations(blocks, axis)
     flat = std.reshape(-1)
     if is_flags and len(excluded) != len(flat):
         raise ValueError(f"`exclude` has {len(excluded)} flags, but there are {len(flat)} columns.")
-    flat[excluded if is_flags else [_position(c, names, len(flat)) for c in excluded]] = 0
+    flat[np.array(excluded) if is_flags else [_position(c, names, len(flat)) for c in excluded]] = 0
     if not flat.any():
         raise ValueError(
             "Every column of `data` is constant, excluded or not a number, so there would be no "
