@@ -293,8 +293,13 @@ def test_token_ids_are_never_perturbed():
     x = {"ids": np.array([[3], [4]]), "values": np.ones((2, 2))}
     with pytest.raises(ValueError, match="Embedding"):
         kcm.KCM(Tokens(), 0.1)(x)
-    with pytest.raises(ValueError, match=r"`mixup`.*Embedding"):
-        kcm.KCM(Tokens(), mixup=1.0)(x)
+    mixed = kcm.KCM(Tokens(), mixup=1.0)
+    mixed.compile("sgd", "mse")
+    mixed(x)
+    before = mixed.base.embedding.get_weights()[0]
+    mixed.train_on_batch({**x, "ids": np.array([[1], [8]])}, np.ones((2, 2)))
+    moved = np.flatnonzero((mixed.base.embedding.get_weights()[0] != before).any(1))
+    assert moved.size and set(moved) <= {1, 8}
     model = kcm.KCM(Tokens(), {"ids": None, "values": 0.1})
     np.testing.assert_allclose(model(x), model.base(x), atol=1e-6)
 

@@ -12,7 +12,8 @@ from tests.helpers import dense_net, sparse_loss, table
 class KnownMixup(kcm.layers.Mixup):
     """Lambda is 0.3, and each row's partner is the next."""
 
-    def pair(self, rows):
+    def pair(self, quantities):
+        rows = tf.shape(quantities[0])[0]
         return Pairing(
             (tf.range(rows) + 1) % rows,
             tf.fill([rows], 0.3),
