@@ -16,6 +16,7 @@ import time
 import numpy as np
 
 from tests.benchmarks import release
+from tests.benchmarks.cpu import HAS_BFLOAT16
 
 ONE, BFLOAT16 = {"gradient_samples": 1}, {"policy": "mixed_bfloat16"}
 # name: (network, timed steps, options)
@@ -40,10 +41,12 @@ CASES = {
 }
 RELEASED = ("subsampled", "bfloat16", "small-single")
 CASES |= {f"{name}-release": CASES[name] for name in RELEASED}
+if not HAS_BFLOAT16:
+    CASES = {n: case for n, case in CASES.items() if "bfloat16" not in n and n != "torch-tuned"}
 IN_TURNS = [  # Their ratios are close to 1.
     ["bare", "single"],
     ["small-bare", "small-single", "small-single-release"],
-    ["subsampled", "subsampled-release", "bfloat16", "bfloat16-release"],
+    [name for name in CASES if name.startswith(("subsampled", "bfloat16"))],
     [name for name in CASES if name.startswith("epoch")],
 ]
 # (description, numerator, denominator, measure)

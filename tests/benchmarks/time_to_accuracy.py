@@ -17,16 +17,14 @@ from keras_kcm._data import sources
 from keras_kcm._reports.intervals import Interval
 from keras_kcm._runs.run_folder import RunFolder
 from tests.benchmarks import release
+from tests.benchmarks.cpu import HAS_BFLOAT16
 
 DATA, OUT = os.environ.get("KCM_CIFAR", "cifar10"), Path("runs/bench-time")
 QUICK = "--model quick --views"
-CASES = {
-    "release": "--model small --rule kcm --epochs 10",
-    "bfloat16": f"{QUICK} --precision mixed_bfloat16",
-    "float32": QUICK,
-    "bfloat16-1": f"{QUICK} --precision mixed_bfloat16 --seed 1",
-    "bfloat16-2": f"{QUICK} --precision mixed_bfloat16 --seed 2",
-}
+CASES = {"release": "--model small --rule kcm --epochs 10"}
+CASES |= {f"float32-{seed}": f"{QUICK} --seed {seed}" for seed in range(3)}
+if HAS_BFLOAT16:
+    CASES["bfloat16"] = f"{QUICK} --precision mixed_bfloat16"
 
 
 def timed(name):
@@ -56,7 +54,7 @@ def main(names):
         served, alone = folder.result()["test_accuracy"], np.mean(logits.argmax(1) == test.y)
         ratio = seconds[name] / seconds[names[0]]
         print(f"| {name} | {seconds[name]:.0f} | {ratio:.2f} | {served:.2%} | {alone:.2%} |")
-        gains += [served - alone] * name.startswith("bfloat16")
+        gains += [served - alone] * name.startswith("float32")
     if len(gains) > 1:
         print(f"\nSix views over one, in points: {Interval.of(gains).text()}")
 
