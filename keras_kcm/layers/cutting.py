@@ -87,6 +87,9 @@ def cut(model: keras.Model, name: str) -> Cut:
         results = step.operation(*renewed(step.args), **renewed(step.kwargs))
         values.update(zip(map(id, step.writes), _symbolic(results), strict=True))
         masks |= {id(x) for x in _symbolic([v for k, v in step.kwargs.items() if "mask" in k])}
+    for x in _symbolic(outputs):
+        if any(values[id(x)] is entry for entry in entries):  # Keras 3.13 needs a layer between.
+            values[id(x)] = keras.layers.Identity(dtype=x.dtype)(values[id(x)])
     several = len(crossing) > 1
     front = keras.Model(inputs, crossing if several else point, name=f"{model.name}_front")
     back = keras.Model(entries if several else entries[0], renewed(outputs), name=model.name)

@@ -7,6 +7,7 @@ Usage: python -m tests.benchmarks.steps [CASE...]
 
 import importlib
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -182,5 +183,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--serve"]:
         serve(sys.argv[2])
     else:
+        # As the command does. TensorFlow's own default depends on the CPU.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
         with release.environment() as env:
             main(sys.argv[1:] or CASES, env)
