@@ -20,7 +20,7 @@ test-slow: .venv/.dev
 	$(BIN)/python $(PYTEST) --dist load -m slow
 
 test-oldest: .venv-oldest/.tools
-	$(OLDEST)/python $(PYTEST) -m "not slow" $(CORE_TESTS)
+	$(OLDEST)/python $(PYTEST) -m "oldest or not slow" $(CORE_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

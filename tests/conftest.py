@@ -17,8 +17,9 @@ tf.config.set_logical_device_configuration(
 )
 
 
-def pytest_collection_finish():
-    """Tracing makes many objects, and each collection would walk all that the imports made."""
+@pytest.fixture(autouse=True, scope="module")
+def _young_heap():
+    """Tracing makes many objects, and a collection would walk all that earlier modules made."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
 

@@ -73,6 +73,7 @@ def test_quick_with_views_serves_the_mean_of_six_and_certifies_its_base(tmp_path
     assert read(tmp_path / "certificates.json")["scale"] == 0.05
 
 
+@pytest.mark.slow
 def test_compare(compared):
     numbers = read(compared / "numbers.json")
     means = {}
@@ -93,6 +94,7 @@ def test_tensorboard_has_every_epoch_once(trained):
     np.testing.assert_allclose(values, history, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_attack(compared, tmp_path, capsys):
     runs = [compared / "kcm-h0.1-n16/seed-0", compared / "erm/seed-0"]
     assert run("attack", *runs, "--epsilon", 0.1, "--out", tmp_path) == 0

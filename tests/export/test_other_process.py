@@ -10,6 +10,8 @@ import pytest
 import keras_kcm as kcm
 from tests.export.models import IMAGES, LABELS, fit, network
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def exchange(tmp_path_factory, mirrored):

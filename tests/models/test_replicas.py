@@ -47,7 +47,7 @@ def test_replicas_draw_their_own_views_and_boxes_and_follow_the_probability(mirr
         (11, False, "sum"),
         (3, False, "mean"),
         (9, False, "mean"),
-        (9, True, "mean"),
+        pytest.param(9, True, "mean", marks=[pytest.mark.slow, pytest.mark.oldest]),
     ],
     ids=["even", "uneven-sum", "uneven-first", "empty-replica", "synchronised"],
 )
@@ -71,7 +71,8 @@ def test_two_replicas_match_one_device(mirrored, rows, synchronized, reduction):
     np.testing.assert_allclose(one[3], two[3], atol=1e-5)
 
 
-@pytest.mark.parametrize("synchronized", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("synchronized", [pytest.param(False, marks=pytest.mark.oldest), True])
 def test_subsampled_chunked_training_with_an_empty_replica(mirrored, synchronized, tmp_path):
     x, y = table(9)
     with mirrored.scope():

@@ -1,7 +1,7 @@
 """As noise and lambda go to 0, a wrapped model trains and predicts as its base does.
 
-Each base is tried in one way by `make test`, in each of its modes by `make test-slow`, and in every
-mode with every set of options by `pytest --exhaustive`.
+`make test` tries each light base in one way, and `make test-oldest` every base. `make test-slow`
+adds their other modes, and `pytest --exhaustive` every set of options in every mode.
 """
 
 import dataclasses
@@ -28,6 +28,22 @@ OPTIONS = {
     "looped": {"num_samples": 10, "inference": "random", "inference_samples": 3},
     "single": {"num_samples": 1},
 }
+HEAVY = {
+    "at_with_tensors_that_bypass",
+    "attention",
+    "augmentations_across_rows",
+    "colour_augmentations",
+    "convolutional_rnn",
+    "ctc_loss",
+    "geometric_augmentations",
+    "losses_on_classes",
+    "losses_on_quantities",
+    "mild_heads",
+    "recurrent_dropout",
+    "stateful_rnn",
+    "text_beside_a_table",
+    "views_and_the_fused_norm",
+}
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -49,7 +65,9 @@ def pytest_generate_tests(metafunc):
         for column, mode in enumerate(entry.modes):
             chosen = ways[(row + row // 3 + column) % 3]
             for way in ways if metafunc.config.getoption("exhaustive") else [chosen]:
-                marks = () if (mode, way) == (quick, chosen) else pytest.mark.slow
+                is_first = (mode, way) == (quick, chosen)
+                marks = [pytest.mark.oldest] * is_first
+                marks += [pytest.mark.slow] * (name in HEAVY or not is_first)
                 cases.append(pytest.param(name, mode, way, marks=marks))
     metafunc.parametrize(("name", "mode", "options"), cases)
 
