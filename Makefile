@@ -2,7 +2,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
 OLDEST := .venv-oldest/bin
-PYTEST := -m pytest -q -n 2 --dist loadfile
+PYTEST := -m pytest -q -n 2 --dist worksteal
 CORE_TESTS := tests/layers tests/models tests/noise tests/export/test_reusable.py \
 	tests/robustness/test_certificates.py tests/regression/test_estimator.py tests/test_keras_internals.py \
 	tests/test_stored_models.py

@@ -40,13 +40,8 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
 
 
-def with_tier(page):
-    """A page that runs a whole comparison is slow."""
-    is_slow = any("kcm.compare(" in code for code in blocks(page, "python"))
-    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * is_slow)
-
-
-@pytest.mark.parametrize("page", [with_tier(page) for page in PAGES if blocks(page, "python")])
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
 def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     """Pages may take `base`, `convnet`, `model`, `x` and `y` for granted."""
     monkeypatch.chdir(tmp_path)

@@ -41,6 +41,7 @@ def test_the_grid_has_every_combination_once():
     assert rules == ["erm", *["kcm"] * 4, "mixup", *["mixup+kcm"] * 4]
 
 
+@pytest.mark.slow
 def test_compare_in_python_resumes_and_notices_another_model(tmp_path, monkeypatch):
     model = dense_net(4, 1, activation="sigmoid")
     x_train, y_train, x_test, y_test = ARRAYS

@@ -47,6 +47,8 @@ class Subclassed(keras.Model):
 @pytest.mark.parametrize(
     "make", [Subclassed, lambda: keras.Sequential([layers.Dense(16, "relu"), layers.Dense(3)])]
 )
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_an_unbuilt_base_learns_from_tf_data_and_reloads(make, tmp_path):
     x, y = table(61)
     x += 4 * np.eye(3, 4, dtype="float32")[y]
@@ -132,6 +134,8 @@ def test_it_has_the_attributes_of_a_stock_model():
     ],
     ids=["mixup", "gamma", "tfp"],
 )
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_a_trained_model_is_freed(options):
     def is_freed(wrap):
         graphs = []

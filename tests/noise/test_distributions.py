@@ -49,6 +49,8 @@ class TestFamilies:
     def test_symmetry(self, given, expected):
         assert config.as_noise(given).symmetric == (abs(np.imag(expected)) < 1e-12)
 
+    @pytest.mark.slow
+    @pytest.mark.oldest
     def test_samples_under_xla_with_unknown_batch(self, given, expected):
         @tf.function(jit_compile=True, input_signature=[tf.TensorSpec((None, 2))])
         def sample(x):
