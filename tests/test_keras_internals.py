@@ -109,3 +109,11 @@ def test_an_archive_saves_its_root(tmp_path):
     hooks.saved_root(archive).answer = graph(lambda: tf.constant(7), input_signature=[])
     archive.write_out(str(tmp_path), verbose=False)
     assert tf.saved_model.load(tmp_path).answer() == 7
+
+
+def test_compile_arguments_are_the_objects_that_were_given():
+    model, metric = dense_net(), keras.metrics.AUC()
+    model.compile("sgd", abs, metrics=[metric], jit_compile=False)
+    found = hooks.compile_arguments(model)
+    assert found["loss"] is abs and found["metrics"][0] is metric
+    assert found["optimizer"] is model.optimizer and found["jit_compile"] is False

@@ -28,7 +28,7 @@ def studies(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("name", ["compare", *_papers.NAMES])
+@pytest.mark.parametrize("name", ["compare", *sorted(set(_papers.NAMES) - {"trade-off"})])
 def test_numbers_are_redrawn(name, studies):
     assert cli.main(["report", str(studies / name)]) == 0
     assert "data:image/png" in (studies / name / "report.html").read_text("utf-8")

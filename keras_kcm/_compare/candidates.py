@@ -3,43 +3,94 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
+import keras
+import numpy as np
+
+from keras_kcm._core import digests
 from keras_kcm._reports.rows import RULES, Row
 from keras_kcm._runs.options import Options
+from keras_kcm.noise import Noise
+from keras_kcm.noise import config as noise_config
+
+_UNITS = {None: "", "normalised": " sd", "pixels": " input units"}
+_VIEWS = {frozenset({"Shift"}): 4, frozenset({"Flip", "Shift"}): 6}
 
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """ERM, unless it has noise or Mixup's alpha."""
+    """ERM, unless it has noise or Mixup's alpha. Its fields are JSON values.
+
+    Attributes:
+        noise_units: Those of `noise`; None leaves them to the options of its runs.
+        custom_noise: The config of a noise, which acts before `noise`.
+        custom_mixup: That of a mixing layer, which has `alpha` in it.
+    """
 
     noise: float | None = None
     num_samples: int | None = None
     alpha: float | None = None
+    noise_units: str | None = None
+    custom_noise: Any = None
+    custom_mixup: Any = None
 
     @property
     def rule(self) -> str:
-        return "+".join(["mixup"] * bool(self.alpha) + ["kcm"] * bool(self.noise)) or "erm"
+        smooths = bool(self.noise or self.custom_noise)
+        return "+".join(["mixup"] * bool(self.alpha) + ["kcm"] * smooths) or "erm"
 
     @property
     def label(self) -> str:
-        values = ", ".join(f"{symbol} {value:g}" for symbol, value in self._symbols())
-        return f"{RULES[self.rule]} ({values})" if values else RULES[self.rule]
+        name = RULES[self.rule]
+        if self.custom_mixup:
+            name = name.replace("Mixup", self.custom_mixup["class_name"])
+        values = [_in_brief(noise_config.deserialize(self.custom_noise))] * bool(self.custom_noise)
+        values += [f"{s} {v:g}{_UNITS[self.noise_units] * (s == 'h')}" for s, v in self._symbols()]
+        return f"{name} ({', '.join(values)})" if values else name
 
     @property
     def folder_name(self) -> str:
-        return "-".join([self.rule, *(f"{s.lower()}{v:.15g}" for s, v in self._symbols())])
+        words = [self.rule, *(f"{s.lower()}{v:.15g}" for s, v in self._symbols())]
+        if self.custom_noise or self.custom_mixup:
+            words.append(digests.digest(self.custom_noise, self.custom_mixup)[:8])
+        return "-".join(words)
 
     def describe(self) -> Row:
         return {"rule": self.rule, "label": self.label, **dataclasses.asdict(self)}
 
     def applied_to(self, options: Options) -> Options:
         """The options of its runs. What its rule does not use has the default."""
-        units = options.get("noise_units") if self.noise else None
-        return options | dataclasses.asdict(self) | {"rule": self.rule, "noise_units": units}
+        own = dataclasses.asdict(self) | {"rule": self.rule}
+        own["noise_units"] = self.noise_units or (
+            options.get("noise_units") if self.noise else None
+        )
+        if self.custom_noise:
+            own["noise"] = self.noise or 0.0
+            noises = filter(None, keras.tree.flatten(noise_config.deserialize(self.custom_noise)))
+            moves = {type(p).__name__ for noise in noises for p in noise.parts if not p.additive}
+            views = _VIEWS.get(frozenset(moves), 0)
+            if views > (self.num_samples or 1) and not options.get("inference_samples"):
+                own["inference_samples"] = views
+        return options | own
 
     def _symbols(self) -> list[tuple[str, float]]:
         values = {"h": self.noise, "N": self.num_samples, "alpha": self.alpha}
         return [(symbol, value) for symbol, value in values.items() if value]
+
+
+def _in_brief(noise: Any) -> str:
+    if not isinstance(noise, Noise):
+        return " and ".join(_in_brief(own) for own in keras.tree.flatten(noise) if own)
+
+    def brief(part: Noise) -> str:
+        name = type(getattr(part, "distribution", part)).__name__
+        if (scale := getattr(part, "scale", None)) is None:
+            return f"{name} {getattr(part, 'pixels', '')}".strip()
+        low, high = np.min(scale), np.max(scale)
+        return f"{name} {low:.3g}{f' to {high:.3g}' * bool(high > low)} input units"
+
+    return " + ".join(map(brief, noise.parts))
 
 
 def grid(

@@ -1,32 +1,144 @@
-"""The report of `keras-kcm compare`."""
+"""The report of a comparison."""
 
 from pathlib import PurePath
 
-from keras_kcm._compare.verdict import in_words, reach_verdict, training_cost
-from keras_kcm._reports import sweeps
+import numpy as np
+from matplotlib.figure import Figure
+
+from keras_kcm._compare.outcomes import Outcomes
+from keras_kcm._compare.verdict import reach_verdict
+from keras_kcm._reports import plots
 from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.page import Page
+from keras_kcm._reports.rows import Row
+
+_COLUMNS = {
+    "score": "Clean",
+    "corrupted": "Corrupted",
+    "log_loss": "Log loss",
+    "attacked": "Attacked",
+}
 
 
 def page(numbers: Numbers) -> Page:
-    settings, data, rows = numbers["settings"], numbers["data"], numbers["rows"]
+    settings, data, found = numbers["settings"], numbers["data"], Outcomes(numbers)
     model, source = (PurePath(settings[key]).name for key in ("model", "data"))
-    result = Page(f"KCM and Mixup on {source}")
-    units = "standard deviations" if settings["noise_units"] == "normalised" else "input units"
+    result, verdict = Page(f"KCM and Mixup on {source}"), reach_verdict(numbers)
+    splits = [name for name in ("train", "validation", "test") if f"{name}_examples" in data]
+    sizes = ", ".join(f"{data[f'{name}_examples']:,} {name}" for name in splits)
     result.text(
-        f"Model: {model}. {data['train_examples']:,} training and {data['test_examples']:,} test "
-        f"examples, {settings['epochs']} epochs, {len(numbers['seeds'])} seed(s). h is in {units}."
+        f"Model: {model}. Examples: {sizes}. {settings['epochs']} epochs, "
+        f"{len(numbers['seeds'])} seed(s)."
     )
-    result.table(
-        [*sweeps.HEADER, "Epoch time"],
-        [[*sweeps.cells(row, rows[0]), f"{training_cost(row, rows[0]):.1f}x"] for row in rows],
-    )
-    if len(numbers["seeds"]) > 1:
-        result.text(sweeps.INTERVALS)
     result.heading("Verdict")
-    verdict = reach_verdict(numbers)
-    result.text(in_words(verdict))
+    result.text(verdict.summary)
     result.code(verdict.code)
-    sweeps.add_figures(result, rows, ["loss", "validation_accuracy", "test_accuracy"])
+    add_scores(result, found, verdict.label)
+    result.figure(
+        "gains", _gains(found), "A dot for each seed, and the mean with its 95% interval."
+    )
+    best = {}
+    for row in sorted(
+        found.rows, key=lambda row: found.scoring["sign"] * np.mean(row["validation"])
+    ):
+        best[row["rule"]] = row
+    shown = [row for row in found.rows if row is best[row["rule"]]]
+    keys = [f"validation_{found.metric}", f"test_{found.metric}"]
+    keys = ["loss", *(key for key in keys if key in found.erm["histories"][0][-1])]
+    caption = "The best setting of each rule: the mean and the range over seeds."
+    result.figure("learning-curves", plots.learning_curves(shown, keys), caption)
     result.appendix(numbers)
     return result
+
+
+def add_scores(result: Page, found: Outcomes, chosen: str | None, prefix: str = "") -> None:
+    """The tables of scores, changes and corruptions, and the plot of the trade-off."""
+    rows, measures, kinds = found.rows, list(found.measures), found.scoring["corruptions"]
+    columns = [_COLUMNS[name] for name in measures]
+
+    def scores(row: Row) -> list[str]:
+        cells = [found.text(found.mean(row, name), name) for name in measures]
+        if is_selected:
+            cells.insert(0, found.text(found.mean(row, "score", "validation"), "score"))
+        return [row["label"], *cells, f"{row['training_cost']:.3g}x", str(row["inference_passes"])]
+
+    is_selected = found.split == "test" and "validation" in found.erm
+    start = f"{prefix}: " * bool(prefix)
+    result.heading(f"{start}{found.split.capitalize()} {found.metric}, and cost")
+    header = ["Setting", *["Validation"] * is_selected, *columns, "Training", "Passes"]
+    result.table(header, list(map(scores, rows)))
+    notes = [f"Corrupted is the mean under {', '.join(kinds)}."] * bool(kinds)
+    notes += [f"Attacked is the accuracy after {found.scoring['attack']}."] * (
+        "attacked" in measures
+    )
+    notes += ["sd is a standard deviation of each feature or channel."] * any(
+        " sd" in r["label"] for r in rows
+    )
+    result.text(
+        " ".join([*notes, "Training is the work of a step, and passes are for a prediction."])
+    )
+    if kinds:
+        caption = "Each setting's mean. A larger mark takes more passes for a prediction."
+        name = f"{prefix.replace('-', '').lower()}-trade-off".lstrip("-")
+        result.figure(name, trade_off(found, chosen), caption)
+
+    def change(row: Row, name: str) -> str:
+        reading = found.reading(row, name)
+        return (
+            f"{found.change_text(row, name)} {reading * (reading in ('better', 'worse'))}".strip()
+        )
+
+    result.heading(f"{start}Change from ERM")
+    changes = [[row["label"], *(change(row, name) for name in measures)] for row in rows[1:]]
+    result.table(["Setting", *columns], changes)
+    covered = "the choice of examples and " * (found.values(found.erm, "score").shape[1] > 1)
+    result.text(
+        f"Each +/- is a paired 95% interval for {covered}the chance in training. It does not allow "
+        "for the number of settings, so picking from this table would overstate a gain."
+    )
+    if kinds:
+        result.heading(f"{start}By corruption")
+        result.table(["Setting", *kinds], [[row["label"], *_by_kind(found, row)] for row in rows])
+
+
+def _by_kind(found: Outcomes, row: Row) -> list[str]:
+    seeds = [scores[found.split]["kinds"] for scores in row["scores"]]
+    means = [np.mean([seed[kind] for seed in seeds]) for kind in found.scoring["corruptions"]]
+    return [found.text(float(mean), "corrupted") for mean in means]
+
+
+def _axis(found: Outcomes, measure: str) -> tuple[int, str]:
+    title, sign = found.measures[measure]
+    title = f"{title[0].upper()}{title[1:]}{' (%)' * found.is_share(measure)}"
+    return 100 if found.is_share(measure) else 1, title + ", lower is better" * (sign < 0)
+
+
+def trade_off(found: Outcomes, chosen: str | None) -> Figure:
+    """Clean against corrupted score. Better is up and to the right."""
+    figure, ((axes,),) = plots.panels(1, 1, (10, min(max(4.2, 0.3 * len(found.rows)), 40)))
+    (factor, across), (_, up) = _axis(found, "score"), _axis(found, "corrupted")
+    for index, row in enumerate(found.rows):
+        x, y = (factor * found.values(row, name)[:, 0] for name in ("score", "corrupted"))
+        colour, passes = f"C{(index - 1) % 10}" if index else "black", row["inference_passes"]
+        label = f"{row['label']}: {passes} pass{'es' * (passes > 1)}"
+        label += ", chosen" * (row["label"] == chosen)
+        axes.plot(x, y, ".", color=colour, alpha=0.35)
+        marker = "*" if row["label"] == chosen else "os^Dv"[max(index - 1, 0) // 10 % 5]
+        size = min(7 * passes**0.4, 22) * (1.6 if marker == "*" else 1)
+        style = {"color": colour, "markersize": size, "markeredgecolor": "white", "alpha": 0.85}
+        axes.plot(x.mean(), y.mean(), marker, label=plots.literal(label), **style)
+    axes.margins(0.08)
+    axes.set(xlabel=plots.literal(across), ylabel=plots.literal(up))
+    if found.scoring["sign"] < 0:
+        axes.invert_xaxis()
+        axes.invert_yaxis()
+    figure.legend(loc="outside right upper", frameon=False, fontsize=9, labelspacing=1.1)
+    return figure
+
+
+def _gains(found: Outcomes) -> Figure:
+    factor, title = _axis(found, "score")
+    rows, erm = found.rows[1:], found.values(found.erm, "score")[:, 0]
+    points = [factor * (found.values(row, "score")[:, 0] - erm) for row in rows]
+    margins = [factor * (found.change(row, "score").margin or 0) for row in rows]
+    return plots.changes(rows, points, margins, f"{title}: change from ERM")

@@ -1,165 +1,173 @@
 """The search for the best learning rule on a user's data."""
 
 import dataclasses
+import hashlib
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from keras_kcm._compare.candidates import Candidate, grid
-from keras_kcm._compare.sweep import VARIED, Sweep, shared_options, stored_runs
-from keras_kcm._compare.verdict import reach_verdict
-from keras_kcm._core import arguments, files
+from keras_kcm._compare import scoring, shortlist
+from keras_kcm._compare.candidates import Candidate
+from keras_kcm._compare.python_line import python_line
+from keras_kcm._compare.recipe_trials import options_of_runs
+from keras_kcm._compare.scoring import Scorer, Scores
+from keras_kcm._compare.trials import Trained, Trials
+from keras_kcm._compare.verdict import CRITERIA, reach_verdict
+from keras_kcm._core import arguments, digests, files
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.progress import say
 from keras_kcm._reports.numbers import NUMBERS, STUDY, Numbers, claim
-from keras_kcm._runs import recipe, settings
+from keras_kcm._reports.rows import Row
+from keras_kcm._runs import run_folder, settings
 from keras_kcm._runs.options import Options
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm.models import KCM
+from keras_kcm.noise import config as noise_config
 
-DEFAULT_VALIDATION, DEFAULT_SEEDS = 0.2, 3
+DEFAULTS: Options = {"validation": 0.2, "seeds": 3, "seed": 0, "choose_by": "clean", "mode": "auto"}
 # In the options of a search, each of these is a list of values to try. "seeds" counts the seeds.
 SEARCHED = ("noise", "num_samples", "alpha")
-_MAX_RUNS = 10_000
+_SCORES = "scores.json"
 
 
 def checked(given: Options) -> Options:
     """The options of a search that are not None. Raises if one is out of range."""
     given = {name: value for name, value in given.items() if value is not None}
-    lists: Options = {
-        name: [settings.checked({name: value})[name] for value in given.pop(name)]
-        for name in SEARCHED
-        if name in given
+    own: Options = {
+        k: given.pop(k) for k in list(given) if k in SEARCHED or k not in settings.OPTIONS
     }
-    if "seeds" in given:
-        lists["seeds"] = arguments.count("seeds", given.pop("seeds"))
-    return settings.checked(given) | lists
+    for name in filter(own.get, SEARCHED):
+        own[name] = [
+            value if isinstance(value, dict | list) else settings.checked({name: value})[name]
+            for value in own[name]
+        ]
+    if "seeds" in own:
+        own["seeds"] = arguments.count("seeds", own["seeds"])
+    if "epsilon" in own:
+        own["epsilon"] = arguments.number("epsilon", own["epsilon"])
+    arguments.choice("choose_by", own.get("choose_by", "clean"), CRITERIA)
+    return settings.checked(given) | own
 
 
 def stored_options(out: Path, given: Options) -> Options:
     """The options of the search that `out` holds, if any."""
     claim(out, "compare")
-    if (out / STUDY).exists():
-        stored = files.read_versioned(out / STUDY)["options"]
-    else:
-        stored = shared_options(out) | _searched_before(out)
-    if not set(given.get("noise", ())) <= set(stored.get("noise", ())):
+    has_study = (out / STUDY).exists()
+    stored = files.read_versioned(out / STUDY)["options"] if has_study else options_of_runs(out)
+    if any(value not in stored.get("noise", ()) for value in given.get("noise", ())):
         stored.pop("noise_units", None)  # A new value is in the units that it would be in anywhere.
+    if given.keys() & {*SEARCHED, "noise_units"}:
+        stored.pop("candidates", None)
+    if given.get("monitor", stored.get("monitor")) != stored.get("monitor"):
+        stored.pop("mode", None)
     return {name: value for name, value in stored.items() if value is not None}
 
 
-def search(sweep: Sweep, overwrite: bool) -> Numbers:
-    """Trains what is not yet finished. The chief writes the numbers; other workers get none.
-
-    The sweep's options are those of a search.
-    """
-    options = _filled(sweep)
-    shared = {k: v for k, v in options.items() if k not in (*SEARCHED, "seeds", "seed")}
-    sweep = dataclasses.replace(sweep, options=shared)
-    candidates = _candidates(options)
+def search(
+    trials: Trials, given: Options, overwrite: bool, verbose: bool, corruptions: Any = None
+) -> Numbers:
+    """Trains and scores what is not yet finished. The chief writes the numbers; others get none."""
+    options = trials.filled() | given
+    is_absolute = "noise" in given or "at" in given
+    options["noise_units"] = given.get("noise_units", "pixels" if is_absolute else "normalised")
+    scorer = _scorer(trials, options, corruptions)
+    candidates = _candidates(trials, options)
+    rows = _rows(candidates, list(map(trials.wrap, candidates)))
+    options["candidates"] = list(map(dataclasses.asdict, candidates))
     seeds = list(range(options["seed"], options["seed"] + options["seeds"]))
-    runs = [sweep.run(candidate, seeds[-1]).settings for candidate in candidates]
-    sweep = _begin(sweep, options, [(c, seed) for c in candidates for seed in seeds], overwrite)
-    is_chief = sweep.devices.is_chief
-    say(f"Comparing {len(runs)} settings over {len(seeds)} seed(s).", sweep.verbose and is_chief)
+    settings.checked({"seed": seeds[-1]})
+    key = scorer.digest(next(iter(trials.held_out["validation"])))
+    claim(trials.out, "compare")
+    trials.begin(options, [(c, seed) for c in candidates for seed in seeds], overwrite)
+    verbose = verbose and trials.is_chief
+    say(f"Comparing {len(rows)} settings over {len(seeds)} seed(s).", verbose)
 
     # The candidate with the most settings goes first, so that a mistake in them shows at once.
-    rows = [sweep.train(candidate, seeds) for candidate in reversed(candidates)][::-1]
-    if not is_chief:
+    for candidate, row in reversed(list(zip(candidates, rows, strict=True))):
+        for seed in seeds:
+            if trained := trials.train(candidate, seed):
+                scores, is_new = _scores(trials, scorer, trained, key, options["choose_by"])
+                row["runs"].append(trained.folder.relative_to(trials.out).as_posix())
+                row["histories"].append(trained.history)
+                row["scores"].append(scores)
+                for split, found in scores.items():
+                    row.setdefault(split, []).append(found["score"][0])
+                value = f"validation {scorer.judge.metric} {row['validation'][-1]:.4g}"
+                say(f"{row['label']}, seed {seed}: {value}", verbose and is_new)
+    if not trials.is_chief:
         return {}
-    record = sweep.record(rows[-1])
-    for run, row in zip(runs, rows, strict=True):
-        row["code"] = recipe.python_line(run, record["data"]["std"])
-        row["inference_passes"] = recipe.inference_passes(run)
-    numbers = {
-        "format_version": files.FORMAT_VERSION,
-        "name": "compare",
-        "settings": {key: value for key, value in record["settings"].items() if key not in VARIED},
-        "data": {**record["data"], "test_examples": len(sweep.data.test)},
-        "versions": record["versions"],
-        "seeds": seeds,
-        "rows": rows,
-    }
-    numbers["verdict"] = dataclasses.asdict(reach_verdict(numbers))
-    files.write_json(sweep.out / NUMBERS, numbers)
+    numbers = {"format_version": files.FORMAT_VERSION, "name": "compare", **trials.describe()}
+    numbers["scoring"] = scorer.describe() | {"choose_by": options["choose_by"]}
+    numbers |= {"versions": run_folder.versions(), "seeds": seeds, "rows": rows}
+    numbers["verdict"] = reach_verdict(numbers).as_json()
+    files.write_json(trials.out / NUMBERS, numbers)
     return numbers
 
 
-def _searched_before(out: Path) -> Options:
-    """The values and seeds of a search that has runs but no `study.json`."""
-    runs = [folder.stored_options() for folder in stored_runs(out)]
-    if not runs:
-        return {}
-    rules = {"noise": "kcm", "num_samples": "kcm", "alpha": "mixup"}
-    found = {
-        k: sorted({run[k] for run in runs if rule in run["rule"]}) for k, rule in rules.items()
-    }
-    found = {
-        name: values or [0] for name, values in found.items() if values or name != "num_samples"
-    }
-    seeds = [run["seed"] for run in runs]
-    # Until a second candidate has begun, the runs do not show how many seeds were asked for.
-    is_known = len(runs) > len(set(seeds))
-    count = {"seeds": max(seeds) - min(seeds) + 1} if is_known else {}
-    return found | {"seed": min(seeds)} | count
-
-
-def _filled(sweep: Sweep) -> Options:
-    """Every option of the search, so that a later change of a default does not reach it."""
-    given: Options = {"validation": DEFAULT_VALIDATION, "seeds": DEFAULT_SEEDS, "seed": 0}
-    given |= sweep.options
-    if not given["validation"]:
+def _scorer(trials: Trials, options: Options, corruptions: Any) -> Scorer:
+    judge = trials.judge(options.get("monitor"), options["mode"])
+    chosen = options.get("corruptions") if corruptions is None else corruptions
+    damages = scoring.corruptions_for(trials.inputs, chosen)
+    if options["choose_by"] != "clean" and not damages:
+        raise UsageError(f"`choose_by={options['choose_by']}` needs some `corruptions`. Give them.")
+    scorer = Scorer(judge, trials.inputs, trials.task, damages, options.get("epsilon"))
+    if options.get("epsilon") and not scorer.attacks:
         raise UsageError(
-            "The best setting is chosen on held-out examples. Set `validation` above 0."
+            "`epsilon` is for a classifier of one class an example, whose inputs are quantities "
+            "without padding. Leave it out."
         )
-    plain = {name: value for name, value in given.items() if name not in (*SEARCHED, "seeds")}
-    erm = dataclasses.replace(sweep, options=plain).run(Candidate(), given["seed"])
-    defaults = dataclasses.asdict(erm.settings)
-    defaults |= {name: [defaults[name]] for name in SEARCHED}
-    defaults["noise_units"] = "pixels" if "noise" in given else "normalised"
-    del defaults["rule"]
-    return defaults | given
+    return scorer
 
 
-def _candidates(options: Options) -> list[Candidate]:
-    noises, counts, alphas = (options[name] for name in SEARCHED)
-    total = options["seeds"] * (1 + len(noises) * len(counts)) * (1 + len(alphas))
-    if total > _MAX_RUNS:
-        raise UsageError(
-            f"That is {total:,} runs, above the limit of {_MAX_RUNS:,}. Try fewer values or seeds."
+def _candidates(trials: Trials, options: Options) -> list[Candidate]:
+    def suits(candidate: Candidate) -> bool:
+        try:
+            return trials.wrap(candidate) is not None
+        except UsageError:
+            return False
+
+    if "candidates" not in options:
+        return shortlist.candidates(options, trials.inputs, suits)
+    shortlist.check_size(len(options["candidates"]), options["seeds"])
+    return [Candidate(**fields) for fields in options["candidates"]]
+
+
+def _rows(candidates: list[Candidate], models: list[KCM]) -> list[Row]:
+    """Without their scores. Labels that would be equal are numbered."""
+    rows: list[Row] = []
+    labels = Counter(candidate.label for candidate in candidates)
+    for index, (candidate, model) in enumerate(zip(candidates, models, strict=True)):
+        layer, smooths = model.smoothed, model.noise is not None
+        draws = layer.num_samples if smooths else 1
+        row: Row = candidate.describe() | {"runs": [], "histories": [], "scores": []}
+        row["label"] += f" #{index}" * (labels[candidate.label] > 1)
+        row["noise_config"] = (
+            noise_config.serialize(model.noise) if candidate.custom_noise else None
         )
-    candidates = grid(noises, counts, alphas)
-    if len(candidates) == 1:
-        raise UsageError("There is nothing to compare with ERM. Give `noise` or `alpha` above 0.")
-    return candidates
+        row["code"] = python_line(model)
+        row["inference_passes"] = layer.inference_draws if smooths else 1
+        # A backward pass is about two forward ones.
+        row["training_cost"] = (draws + 2 * min(layer.gradient_samples or draws, draws)) / 3
+        rows.append(row)
+    return rows
 
 
-def _begin(
-    sweep: Sweep, options: Options, runs: list[tuple[Candidate, int]], overwrite: bool
-) -> Sweep:
-    """Checks the stored runs, and stores the options.
-
-    An overwrite also stores which runs it has yet to replace, so that it resumes if it is repeated.
-    """
-    claim(sweep.out, "compare")
-    file, names = sweep.out / STUDY, [sweep.name(*run) for run in runs]
-    own = sweep.own.fingerprint if sweep.own else None
-    study = {"format_version": files.FORMAT_VERSION, "name": "compare", "options": options}
-    study["fingerprints"] = [sweep.data.fingerprint, own]
-    before = files.read_versioned(file) if file.exists() else {}
-    pending: list[str] = []
-    if overwrite:
-        is_same = all(before.get(key) == value for key, value in study.items())
-        pending = (is_same and before["to_replace"]) or names
-    else:
-        for name, run in zip(names, runs, strict=True):
-            if (folder := RunFolder(sweep.out / name)).files() and not folder.successor.finished:
-                folder.check_resumable(sweep.run(*run).identity)
-    left = list(pending)
-
-    def on_finished(name: str) -> None:
-        if name in left:
-            left.remove(name)
-            files.write_json(file, study | {"to_replace": left})
-
-    if sweep.devices.is_chief:
-        sweep.out.mkdir(parents=True, exist_ok=True)
-        files.write_json(file, study | {"to_replace": left})
-    return dataclasses.replace(sweep, overwrite=set(pending), on_finished=on_finished)
+def _scores(
+    trials: Trials, scorer: Scorer, trained: Trained, key: str, choose_by: str
+) -> tuple[dict[str, Scores], bool]:
+    """By split, and whether they are new. They are kept for those weights and that scorer."""
+    with trained.weights.open("rb") as weights:
+        key = digests.digest(
+            key, choose_by == "clean", hashlib.file_digest(weights, "sha256").digest()
+        )
+    files.claim_json(file := trained.folder / _SCORES)
+    if file.exists() and (stored := files.read_versioned(file))["key"] == key:
+        return stored["scores"], False
+    model, reported = trained.model(), "test" if "test" in trials.held_out else "validation"
+    scores = {
+        name: scorer.scores(
+            model, data, corrupt=name == reported or choose_by != "clean", attack=name == reported
+        )
+        for name, data in trials.held_out.items()
+    }
+    files.write_json(file, {"format_version": files.FORMAT_VERSION, "key": key, "scores": scores})
+    return scores, True

@@ -1,7 +1,7 @@
 """Trains candidates over the same seeds."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from keras_kcm._compare.candidates import Candidate
@@ -17,7 +17,7 @@ from keras_kcm._runs.run import Run
 from keras_kcm._runs.run_folder import RunFolder
 
 # These differ between the runs of a sweep.
-VARIED = ("rule", "seed", "noise", "num_samples", "alpha")
+VARIED = ("rule", "seed", "noise", "num_samples", "alpha", "custom_noise", "custom_mixup")
 
 
 def stored_runs(out: Path) -> list[RunFolder]:
@@ -37,12 +37,7 @@ def shared_options(out: Path) -> Options:
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """Trains candidates into `out/CANDIDATE/seed-K`, passing over the runs that are finished.
-
-    Attributes:
-        overwrite: The names of the runs to train again.
-        on_finished: Called on the chief with the name of each run, once it is finished.
-    """
+    """Trains candidates into `out/CANDIDATE/seed-K`, passing over the runs that are finished."""
 
     options: Options
     data: Dataset
@@ -50,8 +45,6 @@ class Sweep:
     devices: Devices
     own: OwnModel | None = None
     verbose: bool = True
-    overwrite: Collection[str] = ()
-    on_finished: Callable[[str], None] = lambda name: None
 
     @classmethod
     def resuming(cls, options: Options, data: Dataset, out: Path, devices: Devices) -> "Sweep":
@@ -71,15 +64,11 @@ class Sweep:
         row["histories"] = []
         for seed in seeds:
             name = self.name(candidate, seed)
-            folder, overwrite = RunFolder(self.out / name), name in self.overwrite
-            is_new = overwrite or not folder.finished
-            run = self.run(candidate, seed)
-            result = trainer.train(
-                run, folder, overwrite=overwrite, verbose=self.verbose, log_epochs=False
-            )
+            folder, run = RunFolder(self.out / name), self.run(candidate, seed)
+            is_new = not folder.finished
+            result = trainer.train(run, folder, verbose=self.verbose, log_epochs=False)
             if result is None:
                 continue
-            self.on_finished(name)
             row["runs"].append(name)
             row["validation"].append(result.get("validation_accuracy"))
             row["test"].append(result["test_accuracy"])

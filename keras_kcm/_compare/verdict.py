@@ -1,82 +1,162 @@
 """What a comparison concludes."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
-from keras_kcm._reports.intervals import Interval
+from keras_kcm._compare.outcomes import Outcomes
+from keras_kcm._core.files import Json
+from keras_kcm._reports.intervals import beyond_chance
 from keras_kcm._reports.numbers import Numbers
-from keras_kcm._reports.rows import Row, best
+from keras_kcm._reports.rows import Row
+from keras_kcm.noise import config as noise_config
+
+# The measures whose mean a setting is chosen by.
+CRITERIA = {"clean": ["score"], "corrupted": ["corrupted"], "both": ["score", "corrupted"]}
+_BY = {"clean": "", "corrupted": " on corrupted inputs", "both": ", clean and corrupted"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """The setting that `kcm.compare` chose on validation examples. `print` gives it in words.
+    """What `kcm.compare` advises. `print` gives it in words.
+
+    It is ERM, the model as it is, unless a setting beat that on the validation examples by more
+    than chance. Scores are means over the seeds on the test examples, or without those on the
+    validation examples.
 
     Attributes:
         label: The setting's name in the report.
         rule: `"erm"`, `"kcm"`, `"mixup"` or `"mixup+kcm"`.
-        noise, num_samples, alpha: Its values, or None where the rule has none.
-        accuracy: Its mean test accuracy, from 0 to 1.
-        gain: That less ERM's.
-        interval: The gain's 95% t interval, paired by seed; None for one seed.
-        training_cost: Its time for an epoch over ERM's.
+        noise, num_samples, alpha: Its values, or None where the rule has none. `noise` is a number
+            in the units that `label` names, or a noise object.
+        metric: The name of the monitored metric.
+        score: Its value.
+        gain: That less ERM's, so below 0 where an error has fallen.
+        interval: The gain's 95% interval, over seeds and examples; None for one seed.
+        accuracy: From 0 to 1, for a classifier; otherwise None.
+        scores, erm_scores: Of the setting and of ERM: `"score"`, and as far as they apply
+            `"corrupted"`, `"log_loss"` and `"attacked"`.
+        training_cost: The work of a training step over ERM's, counted in passes.
         inference_passes: Passes through the network for one prediction.
         code: The line of Python that builds it from `base`.
+        summary: What is gained, what is lost and what it costs.
     """
 
     label: str
     rule: str
-    noise: float | None
+    noise: Any
     num_samples: int | None
     alpha: float | None
-    accuracy: float
+    metric: str
+    score: float
     gain: float
     interval: tuple[float, float] | None
+    accuracy: float | None
+    scores: dict[str, float]
+    erm_scores: dict[str, float]
     training_cost: float
     inference_passes: int
     code: str
+    summary: str = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
-        return f"{in_words(self)}\n\n    {self.code}"
+        return f"{self.summary}\n\n    {self.code}"
+
+    def as_json(self) -> Json:
+        """As it is in `numbers.json`."""
+        is_plain = self.noise is None or isinstance(self.noise, int | float)
+        return vars(self) | {
+            "noise": self.noise if is_plain else noise_config.serialize(self.noise)
+        }
 
 
 def reach_verdict(numbers: Numbers) -> Verdict:
-    erm, chosen = numbers["rows"][0], best(numbers["rows"])
-    gain = Interval.paired(chosen["test"], erm["test"])
-    names = ("label", "rule", "noise", "num_samples", "alpha", "inference_passes", "code")
+    found = Outcomes(numbers)
+    chosen, leader = _choose(found)
+    gain, config = found.change(chosen, "score"), chosen.get("noise_config")
+    names = ("label", "rule", "num_samples", "alpha", "training_cost", "inference_passes", "code")
+    is_classifier = "accuracy" in chosen["scores"][0][found.split]
+    words = _for_erm(found, leader) if chosen is found.erm else _for_a_setting(found, chosen)
+    if found.split == "validation":
+        words.append("There are no test examples, so these figures flatter the setting that led.")
     return Verdict(
         **{name: chosen[name] for name in names},
-        accuracy=float(np.mean(chosen["test"])),
+        noise=noise_config.deserialize(config) if config else chosen["noise"],
+        metric=found.metric,
+        score=found.mean(chosen, "score"),
         gain=gain.mean,
         interval=None
         if gain.margin is None
         else (gain.mean - gain.margin, gain.mean + gain.margin),
-        training_cost=training_cost(chosen, erm),
+        accuracy=found.mean(chosen, "accuracy") if is_classifier else None,
+        scores={name: found.mean(chosen, name) for name in found.measures},
+        erm_scores={name: found.mean(found.erm, name) for name in found.measures},
+        summary=" ".join(words),
     )
 
 
-def training_cost(row: Row, erm: Row) -> float:
-    """From the median epoch, which leaves out the first one's tracing."""
-    times = [[e["train_seconds"] for run in r["histories"] for e in run] for r in (row, erm)]
-    return float(np.median(times[0]) / np.median(times[1]))
+def _choose(found: Outcomes) -> tuple[Row, Row]:
+    """The best of those that beat ERM by more than chance, and the best of all. Ties go first."""
+    measures = CRITERIA[found.scoring["choose_by"]]
+    merits = [
+        found.scoring["sign"] * np.mean([found.values(row, m, "validation") for m in measures], 0)
+        for row in found.rows
+    ]
+    gains = [np.round(merit - merits[0], 12) for merit in merits]
+    means = np.array([gain[:, 0].mean() for gain in gains])
+    wins = np.array([True, *beyond_chance(gains[1:])])
+    return found.rows[np.argmax(np.where(wins, means, -np.inf))], found.rows[np.argmax(means)]
 
 
-def in_words(verdict: Verdict) -> str:
-    if verdict.rule == "erm":
-        return (
-            "No setting beat ERM on the validation examples, so keep the model as it is. Its test "
-            f"accuracy is {verdict.accuracy:.2%}."
+def _criterion(found: Outcomes) -> str:
+    return f"validation {found.metric}{_BY[found.scoring['choose_by']]}"
+
+
+def _for_erm(found: Outcomes, leader: Row) -> list[str]:
+    score = found.text(found.mean(found.erm, "score"), "score")
+    words = [
+        f"Keep the model as it is: no setting beat ERM by more than chance in {_criterion(found)}.",
+        f"Its {found.split} {found.metric} is {score}.",
+    ]
+    if len(found.erm["scores"]) < 2:
+        words.append("One seed cannot tell any gain from chance; use three or more.")
+    if leader is not found.erm:
+        words.append(
+            f"{leader['label']} came first of {len(found.rows)}; more seeds or validation examples "
+            "could show whether its lead is real."
         )
-    if verdict.interval is None:
-        evidence = "One seed cannot tell that from chance; use three or more."
-    else:
-        low, high = verdict.interval
-        reading = "it helps" if low > 0 else "it hurts" if high < 0 else "that is within noise"
-        evidence = f"The 95% interval is {100 * low:+.2f} to {100 * high:+.2f}: {reading}."
-    return (
-        f"The best setting on the validation examples is {verdict.label}. Its test accuracy is "
-        f"{verdict.accuracy:.2%}, {100 * verdict.gain:+.2f} points from ERM's. {evidence} An "
-        f"epoch takes {verdict.training_cost:.1f} times as long, and a prediction takes "
-        f"{verdict.inference_passes} pass{'es' * (verdict.inference_passes > 1)}."
+    return words
+
+
+def _for_a_setting(found: Outcomes, row: Row) -> list[str]:
+    words = [
+        f"Use {row['label']}: it beat ERM by more than chance in {_criterion(found)}, allowing for "
+        f"the {len(found.rows) - 1} setting(s) tried."
+    ]
+    openings = {
+        "better": "it gains in",
+        "worse": "it loses in",
+        "within noise": "chance could explain its",
+    }
+    for reading, opening in openings.items():
+        changes = [
+            f"{title} ({found.text(found.mean(row, name), name)} against "
+            f"{found.text(found.mean(found.erm, name), name)}, {found.change_text(row, name)}"
+            f"{' points' * found.is_share(name)})"
+            for name, (title, _) in found.measures.items()
+            if found.reading(row, name) == reading
+        ]
+        if changes:
+            start = (
+                f"On the {found.split} examples {opening}"
+                if len(words) == 1
+                else opening.capitalize()
+            )
+            words.append(f"{start} {', and '.join(changes)}.")
+    passes = row["inference_passes"]
+    words.append(
+        f"A training step takes {row['training_cost']:.3g} times ERM's work, and a prediction "
+        f"{passes} pass{'es' * (passes > 1)}."
     )
+    return words

@@ -1,6 +1,8 @@
 """Tracing a function, and reading what its graph holds."""
 
-from collections.abc import Callable
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -37,3 +39,17 @@ def operation_types(graph: tf.Graph) -> set[str]:
 def writes_variables(types: set[str]) -> bool:
     """Whether any of these operations changes a `tf.Variable`."""
     return any(name.startswith(("ResourceScatter", "Assign")) for name in types)
+
+
+@contextlib.contextmanager
+def without_retracing_notices() -> Iterator[None]:
+    """For work that builds many models, each of which has to be traced."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "triggered tf.function retracing" not in record.getMessage()
+
+    tf.get_logger().addFilter(is_other)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(is_other)

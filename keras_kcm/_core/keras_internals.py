@@ -80,6 +80,23 @@ def variable_index(optimizer: keras.Optimizer, variable: keras.Variable) -> int:
     return optimizer._get_variable_index(variable)
 
 
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """What `compile` was given. The public config of that loses functions and custom classes."""
+    return dict(model._compile_config.config)
+
+
+def copy_decay_exclusions(
+    old: keras.Optimizer, new: keras.Optimizer, pairs: list[tuple[keras.Variable, keras.Variable]]
+) -> None:
+    """Repeats `exclude_from_weight_decay`, which no config holds. `pairs` match the weights."""
+    old, new = (getattr(optimizer, "inner_optimizer", optimizer) for optimizer in (old, new))
+    keys = getattr(old, "_exclude_from_weight_decay", ())
+    pattern = getattr(old, "_exclude_from_weight_decay_pattern", None)
+    spared = [copy for weight, copy in pairs if old._var_key(weight) in keys]
+    if spared or pattern:
+        new.exclude_from_weight_decay(spared, pattern and [pattern.pattern])
+
+
 def saved_root(archive: keras.export.ExportArchive) -> tf.Module:
     """The object that an archive saves. In public, it takes functions only as signatures."""
     return archive._tf_trackable

@@ -34,7 +34,7 @@ def from_saved(
                     f"One split lies in [0, 1], and the other has a mean of {high.mean():g}. Save "
                     "x_train and x_test on one scale."
                 )
-        train, test = _float32("x_train", train), _float32("x_test", test)
+        train, test = as_float32("x_train", train), as_float32("x_test", test)
     return _join(train, y_train, test, y_test, class_names)
 
 
@@ -45,7 +45,7 @@ def as_given(
     inputs = []
     for name, x in ("x_train", np.asarray(x_train)), ("x_test", np.asarray(x_test)):
         _require_numbers(name, x, max_rank=5)
-        inputs.append(_float32(name, x if x.ndim > 1 else x[:, None]))
+        inputs.append(as_float32(name, x if x.ndim > 1 else x[:, None]))
     return _join(inputs[0], y_train, inputs[1], y_test)
 
 
@@ -120,7 +120,7 @@ def _pixels(name: str, x: np.ndarray) -> np.ndarray:
     return whole if whole is x or (whole == x).all() else x.astype(np.float32) / np.float32(255)
 
 
-def _float32(name: str, x: np.ndarray) -> np.ndarray:
+def as_float32(name: str, x: np.ndarray) -> np.ndarray:
     """Refuses a feature whose values float32 cannot tell apart, such as timestamps."""
     check_size(name, 4 * x.size)
     if max(float(x.max()), -float(x.min())) > float(np.finfo(np.float32).max):

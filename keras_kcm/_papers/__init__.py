@@ -9,8 +9,9 @@ from types import ModuleType
 
 from keras_kcm._core import arguments
 
-NAMES = ("two-moons", "cat-dog", "table1", "table2", "smoothing-nets", "rates")
-ON_CIFAR = ("cat-dog", "table1", "table2")
+NAMES = ("two-moons", "cat-dog", "table1", "table2", "trade-off", "smoothing-nets", "rates")
+ON_CIFAR = ("cat-dog", "table1", "table2", "trade-off")
+ON_TABLE1 = ("table2", "trade-off")
 
 
 def module(name: str) -> ModuleType:

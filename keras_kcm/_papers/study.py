@@ -38,7 +38,7 @@ class Study:
     Attributes:
         preset: The reproduction's own dataclass of settings.
         options: Given or stored: `scale`, `epochs`, `seed` and `seeds`, the list `data`, and for
-            `table2` the folder `models`.
+            those that share Table 1's runs the folder `models`.
     """
 
     name: str
@@ -57,6 +57,10 @@ class Study:
         options = stored_options(out, name) | {k: v for k, v in given.items() if v is not None}
         scale = options.get("scale", SCALES[0])
         preset = presets[scale]
+        stored = files.read_versioned(out / STUDY) if (out / STUDY).exists() else {}
+        if stored.get("scale") == scale:  # It goes on as it began, whatever the preset is now.
+            names = {field.name for field in dataclasses.fields(preset)} & stored.keys()
+            preset = type(preset)(seeds=preset.seeds, **{name: stored[name] for name in names})
         if "epochs" in options:
             if not hasattr(preset, "epochs"):
                 raise UsageError(f"{name} does not train in epochs. Leave `epochs` out.")
@@ -65,6 +69,11 @@ class Study:
         count = arguments.count("seeds", options.get("seeds", preset.seeds), maximum=_MAX_SEEDS)
         seed = arguments.count("seed", options.get("seed", 0), minimum=0, maximum=MAX_SEED)
         return cls(name, scale, preset, list(range(seed, seed + count)), out, devices, options)
+
+    @property
+    def models(self) -> Path:
+        """The folder of Table 1."""
+        return Path(self.options.get("models") or self.out / "table1")
 
     @property
     def settings(self) -> Json:

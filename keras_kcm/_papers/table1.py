@@ -15,7 +15,6 @@ from keras_kcm._reports.page import Page
 from keras_kcm._reports.rows import best
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.run_folder import History
-from keras_kcm._runs.settings import LAST_EPOCHS
 
 PAPER = {
     "CIFAR-10": {"erm": 95.01, "kcm": 95.06, "mixup": 96.11, "mixup+kcm": 96.39},
@@ -42,23 +41,38 @@ class Preset:
     validation: float = 0.0
     test_size: int | None = None
     evaluate_every: int = 1
+    last_epochs: int = 10  # A run's score is its median test accuracy over these.
+    reflect: bool = False
+    alternate: bool = False
 
 
-_SMALL = Preset(model="small", optimizer="adamw", pad=2, num_samples=1, inference="fixed")
+# `quick`'s training without its stem, whose fragility under noise would flatter smoothing. The rate
+# falls to 0, so only the last epoch is scored.
+_REDUCED = Preset(
+    epochs=6,
+    model="small",
+    optimizer="muon",
+    batch_size=256,
+    pad=2,
+    num_samples=1,
+    inference="fixed",
+    evaluate_every=6,
+    last_epochs=1,
+    reflect=True,
+    alternate=True,
+)
 PRESETS = {
     "full": Preset(),
-    "reduced": dataclasses.replace(
-        _SMALL,
-        epochs=30,
-        batch_size=64,
-        noise=(0.01, 0.05, 0.25),
-        train_size=4000,
-        validation=0.5,
-        test_size=2000,
-        evaluate_every=10,
-    ),
+    "reduced": _REDUCED,
     "smoke": dataclasses.replace(
-        _SMALL, seeds=1, epochs=2, noise=(0.01, 0.05), train_size=200, validation=0.5, test_size=20
+        _REDUCED,
+        seeds=1,
+        epochs=2,
+        noise=(0.01, 0.05),
+        train_size=200,
+        validation=0.5,
+        test_size=20,
+        evaluate_every=1,
     ),
 }
 
@@ -70,9 +84,9 @@ def options_of(preset: Preset, source: str) -> Options:
     return {"data": source, "noise_units": "normalised", **paper, **shared}
 
 
-def score(history: History) -> float:
+def score(history: History, last_epochs: int) -> float:
     """The paper's measure of a run: its median test accuracy over the last epochs."""
-    return float(np.median([epoch["test_accuracy"] for epoch in history[-LAST_EPOCHS:]]))
+    return float(np.median([epoch["test_accuracy"] for epoch in history[-last_epochs:]]))
 
 
 def run(study: Study) -> Json:
@@ -85,7 +99,7 @@ def run(study: Study) -> Json:
         candidates = [(None, None, None), (h, 1, None), (None, None, 1.0), (h, count, 1.0)]
         rows = [runs.train(Candidate(*values), study.seeds) for values in candidates]
         for row in rows:
-            row["test"] = [score(history) for history in row["histories"]]
+            row["test"] = [score(history, preset.last_epochs) for history in row["histories"]]
         tables[name] = {
             "source": source,
             "folder": folder,
@@ -100,10 +114,12 @@ def run(study: Study) -> Json:
 def page(numbers: Numbers) -> Page:
     settings = numbers["settings"]
     result = Page("Table 1: test accuracy on CIFAR")
+    last = settings.get("last_epochs", Preset.last_epochs)
+    measure = "final test accuracy" if last == 1 else f"median over the last {last} epochs"
     result.text(
         f"Model: {settings['model']}, for {settings['epochs']} epochs and {len(numbers['seeds'])} "
-        f"seed(s). A run's score is its median test accuracy over the last {LAST_EPOCHS} epochs, "
-        f"and h is in normalised units. {sweeps.INTERVALS}"
+        f"seed(s). A run's score is its {measure}, and h is in normalised units. "
+        f"{sweeps.INTERVALS}"
     )
     result.text(
         "The paper's column is Kim et al.'s own, for ResNet-34 on 50,000 images for 200 epochs."

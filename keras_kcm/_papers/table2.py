@@ -41,13 +41,12 @@ class Preset:
 
 PRESETS = {
     scale: Preset(table1.PRESETS[scale].seeds, table1.PRESETS[scale].epochs, *attack)
-    for scale, attack in {"full": (10_000,), "reduced": (256, 10, 10), "smoke": (8, 2, 2)}.items()
+    for scale, attack in {"full": (10_000,), "reduced": (2000, 10, 10), "smoke": (8, 2, 2)}.items()
 }
 
 
 def run(study: Study) -> Json:
-    preset, seeds = study.preset, study.seeds
-    models = Path(study.options.get("models") or study.out / "table1")
+    preset, seeds, models = study.preset, study.seeds, study.models
     options = {"scale": study.scale, "seed": seeds[0], "seeds": len(seeds), "epochs": preset.epochs}
     options |= {"data": study.options.get("data")}
     first = Study.of("table1", table1.PRESETS, models, study.devices, options)

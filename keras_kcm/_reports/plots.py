@@ -15,8 +15,6 @@ COLOURS = {"erm": "#555555", "kcm": "#0072b2", "mixup": "#e69f00", "mixup+kcm": 
 _CURVES = {
     "loss": (1, "Training loss (Mixup: on mixed data)"),
     "accuracy": (100, "Training accuracy (%)"),
-    "validation_accuracy": (100, "Validation accuracy (%)"),
-    "test_accuracy": (100, "Test accuracy (%)"),
 }
 
 
@@ -32,11 +30,18 @@ def panels(
     return figure, grid
 
 
+def literal(text: str) -> str:
+    """Matplotlib would read dollar signs as mathematics."""
+    return text.replace("$", r"\$")
+
+
 def learning_curves(rows: Sequence[Row], keys: Sequence[str]) -> Figure:
     """The mean and the range over seeds. Runs may differ in length, and may skip epochs."""
     figure, (line,) = panels(1, len(keys), (10, 3.8))
     for axes, key in zip(line, keys, strict=True):
-        factor, label = _CURVES[key]
+        is_share = key.endswith("accuracy")
+        title = literal(key.replace("_", " ", 1).capitalize()) + " (%)" * is_share
+        factor, label = _CURVES.get(key, (100 if is_share else 1, title))
         for row in rows:
             by_epoch = defaultdict(list)
             for entry in (entry for history in row["histories"] for entry in history):
@@ -45,27 +50,35 @@ def learning_curves(rows: Sequence[Row], keys: Sequence[str]) -> Figure:
             epochs, colour = sorted(by_epoch), COLOURS[row["rule"]]
             mean, low, high = ([f(by_epoch[e]) for e in epochs] for f in (np.mean, min, max))
             style = ".-" if len(epochs) < 30 else "-"
-            axes.plot(epochs, mean, style, color=colour, label=row["label"])
+            axes.plot(epochs, mean, style, color=colour, label=literal(row["label"]))
             axes.fill_between(epochs, low, high, color=colour, alpha=0.12, linewidth=0)
         axes.set(xlabel="Epoch", ylabel=label)
         axes.xaxis.get_major_locator().set_params(integer=True)
-    figure.legend(handles=line[0].lines, loc="outside upper center", ncols=4, frameon=False)
+    columns = 4 if sum(len(row["label"]) for row in rows) < 90 else 2
+    figure.legend(handles=line[0].lines, loc="outside upper center", ncols=columns, frameon=False)
     return figure
 
 
 def gains(rows: Sequence[Row], baseline: Row) -> Figure:
     """Each row's test accuracy less the baseline's: a dot per seed, and the 95% interval."""
     rows = [row for row in rows if row is not baseline]
+    points = [100 * np.subtract(row["test"], baseline["test"]) for row in rows]
+    margins = [Interval.of(values).margin or 0 for values in points]
+    return changes(rows, points, margins, "Gain in test accuracy over ERM (points)")
+
+
+def changes(
+    rows: Sequence[Row], points: Sequence[np.ndarray], margins: Sequence[float], title: str
+) -> Figure:
+    """For each row, a dot for each of its points, and their mean with its margin."""
     figure, ((axes,),) = panels(1, 1, (8, min(1.2 + 0.35 * len(rows), 60)))
-    for position, row in enumerate(rows):
-        colour, gain = COLOURS[row["rule"]], Interval.paired(row["test"], baseline["test"])
-        points = 100 * np.subtract(row["test"], baseline["test"])
-        axes.plot(points, [position + 0.22] * len(points), ".", color=colour, alpha=0.45)
-        margin = 100 * (gain.margin or 0)
-        axes.errorbar(100 * gain.mean, position, xerr=margin, fmt="D", color=colour, capsize=3)
+    for position, (row, values, margin) in enumerate(zip(rows, points, margins, strict=True)):
+        colour = COLOURS[row["rule"]]
+        axes.plot(values, [position + 0.22] * len(values), ".", color=colour, alpha=0.45)
+        axes.errorbar(values.mean(), position, xerr=margin, fmt="D", color=colour, capsize=3)
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), [row["label"] for row in rows])
-    axes.set(xlabel="Gain in test accuracy over ERM (points)", ylim=(len(rows) - 0.4, -0.6))
+    axes.set_yticks(range(len(rows)), [literal(row["label"]) for row in rows])
+    axes.set(xlabel=literal(title), ylim=(len(rows) - 0.4, -0.6))
     return figure
 
 

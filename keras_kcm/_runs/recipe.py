@@ -1,19 +1,23 @@
 """From settings to a compiled model."""
 
+from typing import Any
+
 import keras
 import numpy as np
 
 from keras_kcm import applications, noise
 from keras_kcm._core.errors import refusals
+from keras_kcm._core.types import Tensors
 from keras_kcm._data.dataset import Split
 from keras_kcm._runs.muon import Muon
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.own_model import OwnModel
-from keras_kcm._runs.settings import DEFAULTS, OPTIONS, SMOOTHING, Settings
+from keras_kcm._runs.settings import OPTIONS, SMOOTHING, Settings
 from keras_kcm._runs.task import Task
 from keras_kcm._runs.torch_sgd import TorchSGD
 from keras_kcm.layers import KernelConvoluted, Mixup
 from keras_kcm.models import KCM
+from keras_kcm.noise import config as noise_config
 
 # Those that the layer takes as they are. The others make its noise.
 _LAYER_OPTIONS = [
@@ -49,51 +53,44 @@ def build_model(
         base = own.build()
     else:
         base = _application(settings, example_shape, outputs, statistics, for_training)
-    mixup = None
-    if settings.mixes:
+    unit = np.array(statistics["std"]) if settings.noise_units == "normalised" else 1
+    model = wrap(base, settings, unit, for_training=for_training)
+    if not model.built:  # A subclassed base declares no input.
+        with refusals():
+            model.build((None, *example_shape))
+    return model
+
+
+def wrap(
+    base: keras.Model,
+    settings: Settings,
+    unit: Tensors,
+    *,
+    for_training: bool = False,
+    at: str | None = None,
+) -> KCM:
+    """`unit` is what `settings.noise` multiplies: one for each input, or None to leave it alone."""
+
+    def scaled(factor: Any) -> noise.Noise | None:
+        return None if factor is None else _noise_class(settings)(settings.noise * factor)
+
+    mixup, seed = None, settings.seed + 1
+    if settings.custom_mixup:
+        mixup = keras.saving.deserialize_keras_object(settings.custom_mixup)
+        mixup = type(mixup).from_config(mixup.get_config() | {"seed": seed})
+    elif settings.mixes:
         mixing: Options = {"mix": settings.mix, "per_example": settings.mix_per_example}
-        mixup = Mixup(settings.alpha, **mixing, seed=settings.seed + 1)
-    smoothing, options = None, _layer_options(settings, for_training)
+        mixup = Mixup(settings.alpha, **mixing, seed=seed)
+    options = _layer_options(settings, for_training)
     with refusals():
-        if settings.smooths:
-            smoothing = _noise_class(settings)(_noise_scale(settings, statistics["std"]))
+        smoothing = noise_config.deserialize(settings.custom_noise)
+        if settings.smooths and settings.noise:
+            added = keras.tree.map_structure(scaled, unit)
+            smoothing = noise.Compose(smoothing, added) if smoothing else added
         if settings.views and not for_training:
             last = "channels_last"
             smoothing = noise.Compose(noise.Flip(last), noise.Shift(1, last), smoothing)
-        return KCM(base, smoothing, mixup=mixup, seed=settings.seed, **options)
-
-
-def python_line(settings: Settings, std: list[float]) -> str:
-    """The line that wraps `base` as `build_model` does, without the seeds."""
-    arguments, parts = ["base"], ["kcm.noise.Flip()", "kcm.noise.Shift(1)"] * settings.views
-    if settings.smooths:
-        scale = _noise_scale(settings, std)
-        text = ", ".join(f"{value:.6g}" for value in np.ravel(scale))
-        text = f"[{text}]" if np.ndim(scale) else text
-        if np.ndim(scale) or settings.noise_family != "gaussian":
-            text = f"kcm.noise.{_noise_class(settings).__name__}({text})"
-        parts.append(text)
-    if parts:
-        text = f"kcm.noise.Compose({', '.join(parts)})" if settings.views else parts[0]
-        plain = DEFAULTS | {"num_samples": 1}
-        changed = {k: v for k, v in _layer_options(settings).items() if v != plain[k]}
-        arguments += [f"noise={text}", *(f"{k}={v!r}" for k, v in changed.items())]
-    if settings.mixes:
-        text = repr(settings.alpha)
-        if settings.mix != DEFAULTS["mix"]:
-            text = f"kcm.layers.Mixup({text}, mix={settings.mix!r})"
-        arguments.append(f"mixup={text}")
-    call = f"kcm.KCM({', '.join(arguments)})".replace("'", '"')
-    return f"model = {call if arguments[1:] else 'base'}"
-
-
-def inference_passes(settings: Settings) -> int:
-    if given := _layer_options(settings).get("inference_samples"):
-        return given
-    if not settings.smooths:
-        return 1
-    count = settings.num_samples
-    return count + (count % 2 if settings.inference == "fixed" else 0)
+        return KCM(base, smoothing, mixup=mixup, seed=settings.seed, at=at, **options)
 
 
 def check_smoothing(settings: Settings) -> None:
@@ -124,10 +121,6 @@ def _application(
 
 def _noise_class(settings: Settings) -> type:
     return getattr(noise, settings.noise_family.capitalize())
-
-
-def _noise_scale(settings: Settings, std: list[float]) -> float | np.ndarray:
-    return settings.noise * (np.array(std) if settings.noise_units == "normalised" else 1)
 
 
 def _layer_options(settings: Settings, for_training: bool = False) -> Options:

@@ -54,6 +54,7 @@ class Run:
             "settings": dataclasses.asdict(self.settings),
             "data": {"fingerprint": self.data.fingerprint},
             "model_fingerprint": self.own.fingerprint if self.own else None,
+            "model_computation": self.own.computation if self.own else None,
             "replicas": self.devices.replicas,
         }
 

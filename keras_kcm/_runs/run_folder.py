@@ -86,7 +86,9 @@ class RunFolder:
             for name, value in identity["settings"].items()
             if name not in movable and settings[name] != value
         ]
-        if before.get("model_fingerprint") != identity["model_fingerprint"]:
+        computation = before.get("model_computation", identity["model_computation"])
+        stored = before.get("model_fingerprint"), computation
+        if stored != (identity["model_fingerprint"], identity["model_computation"]):
             changes.append(f"`model` is no longer what {settings['model']} was")
         if before["data"]["fingerprint"] != identity["data"]["fingerprint"]:
             changes.append(f"the data is no longer what {settings['data']} held")

@@ -1,6 +1,7 @@
 """The settings of a training run. They determine its result, and a resume keeps them."""
 
 import dataclasses
+from typing import Any
 
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
@@ -13,7 +14,6 @@ from keras_kcm.noise.sampling import SCHEMES
 
 MODELS = ("small", "quick", "resnet10", "resnet18", "resnet34", "cat_dog", "mlp")
 UNITS = ("pixels", "normalised")
-LAST_EPOCHS = 10
 MAX_SEED = 2**30
 DATA, TRAINING = "data", "training"
 SMOOTHING, MIXING = "smoothing, for the rules with KCM", "mixing, for the rules with Mixup"
@@ -187,14 +187,18 @@ class Settings:
         in_python=True,
     )
 
+    # Configs of what a comparison's candidate brings: a noise before `noise`, and a mixing layer.
+    custom_noise: Any = option(object, default=None)  # noqa: RUF009
+    custom_mixup: Any = option(object, default=None)  # noqa: RUF009
     test_size: int | None = option(int, default=None, minimum=1)
     # In place of the training examples' own statistics.
     mean: list[float] | None = option(list, default=None)  # noqa: RUF009
     std: list[float] | None = option(list, default=None)  # noqa: RUF009
     mix_per_example: bool = option(bool, default=True)
     hinge: bool = option(bool, default=False)
-    # The last `LAST_EPOCHS` epochs are always evaluated.
     evaluate_every: int = option(int, default=1, minimum=1)
+    # That many epochs at the end are always evaluated.
+    last_epochs: int = option(int, default=10, minimum=1)
     # Stop early, and keep the epoch of least validation loss.
     patience: int | None = option(int, default=None, minimum=1)
     # How `pad` and `flip` act: see `pipeline.batches`.

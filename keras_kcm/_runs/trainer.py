@@ -22,7 +22,7 @@ from keras_kcm._reports.rows import RULES
 from keras_kcm._runs import recipe, replacement, tensorboard
 from keras_kcm._runs.run import Run
 from keras_kcm._runs.run_folder import Epoch, History, RunFolder
-from keras_kcm._runs.settings import LAST_EPOCHS, Settings
+from keras_kcm._runs.settings import Settings
 from keras_kcm.models import KCM
 
 _EVALUATION_BATCH = 256
@@ -47,6 +47,8 @@ def train(
         else:
             folder.check_resumable(run.identity)
             place, resumes = folder, folder.begun
+            if resumes and run.own and "model_computation" not in folder.record():
+                _require_the_stored_loss(run, folder)
         if overwrite or not folder.finished:
             with run.devices.watching_workers():
                 _fit(run, folder, place, resumes, verbose, log_epochs)
@@ -104,6 +106,29 @@ def _fit(
         place.finish(served, history, _result(run, served, history))
 
 
+def _require_the_stored_loss(run: Run, folder: RunFolder) -> None:
+    """A record may not say what its model computes. Its weights must then score as they did."""
+    with run.devices.strategy.scope():
+        model = run.build(for_training=True)
+        recipe.compile_for_training(model, run.settings, run.task, run.steps)
+        if folder.finished:
+            history = folder.history()
+            trained = run.build(for_training=True)
+            trained.load_weights(folder.model_file)
+            model.set_weights(trained.get_weights())
+        else:
+            history = folder.load_checkpoint([*model.variables, *model.optimizer.variables])
+    if history:
+        # Fresh draws give another loss at each pass.
+        tolerance = 1e-3 if run.settings.inference == "fixed" else 0.1
+        loss = _evaluate(run, model, "test")["test_loss"]
+        if not math.isclose(loss, history[-1]["test_loss"], rel_tol=tolerance):
+            raise UsageError(
+                f"`model` is no longer the one that {folder.path} trained. Choose another `out`, "
+                "or pass `overwrite=True`."
+            )
+
+
 def _write_record(run: Run, place: RunFolder, has_trained: bool) -> None:
     """A resumed run keeps its record, with its present paths and names, and all its devices."""
     record = run.record
@@ -153,11 +178,7 @@ def _epoch(run: Run, model: KCM, index: int, callback: keras.callbacks.Callback)
     epoch = {"epoch": index + 1, **{name: float(values[0]) for name, values in logs.items()}}
     epoch["train_seconds"] = time.perf_counter() - start
     for name in evaluated_after(settings, index + 1):
-        split = run.held_out[name]
-        steps = pipeline.num_steps(split, _EVALUATION_BATCH)
-        batches = _batches(run, split, _EVALUATION_BATCH)
-        logs = model.evaluate(batches, steps=steps, verbose=0, return_dict=True)
-        epoch |= {f"{name}_{key}": np.asarray(value).item() for key, value in logs.items()}
+        epoch |= _evaluate(run, model, name)
     epoch["seconds"] = time.perf_counter() - start
     if not all(np.isfinite(value).all() for value in (*epoch.values(), *model.get_weights())):
         kept = f"The checkpoint of epoch {index} is kept." if index else "No epoch had finished."
@@ -171,13 +192,21 @@ def _epoch(run: Run, model: KCM, index: int, callback: keras.callbacks.Callback)
     return epoch
 
 
+def _evaluate(run: Run, model: KCM, name: str) -> Epoch:
+    split = run.held_out[name]
+    steps = pipeline.num_steps(split, _EVALUATION_BATCH)
+    batches = _batches(run, split, _EVALUATION_BATCH)
+    logs = model.evaluate(batches, steps=steps, verbose=0, return_dict=True)
+    return {f"{name}_{key}": np.asarray(value).item() for key, value in logs.items()}
+
+
 def evaluated_after(settings: Settings, epoch: int) -> list[str]:
     """The held-out splits that are scored after this epoch, counted from 1."""
     if settings.patience:
         return ["validation"]
     if epoch % settings.evaluate_every == 0:
         return ["test", "validation"] if settings.validation else ["test"]
-    return ["test"] if epoch > settings.epochs - LAST_EPOCHS else []
+    return ["test"] if epoch > settings.epochs - settings.last_epochs else []
 
 
 def _summary(epoch: Epoch, epochs: int) -> str:

@@ -25,7 +25,12 @@ def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
     add("out", str, "default: runs/NAME-SCALE", metavar="DIR")
     cifar = parsing.Group(parser, "the CIFAR experiments")
     cifar.add("data", str, "CIFAR-10, CIFAR-100 or both, as for `train` (default: TFDS)", nargs="+")
-    cifar.add("models", str, "table2: the --out of table1, trained if need be", metavar="DIR")
+    cifar.add(
+        "models",
+        str,
+        "table2, trade-off: the --out of table1, whose runs they share",
+        metavar="DIR",
+    )
     training.add_devices(cifar, ("auto", "single", "mirrored"))
     return parser
 
@@ -35,8 +40,8 @@ def run(args: argparse.Namespace) -> None:
     for name in ("data", "strategy", "cpu_replicas"):
         if getattr(args, name) and not on_cifar:
             raise UsageError(f"`{name}` is for the CIFAR experiments. Leave it out.")
-    if args.models and args.name != "table2":
-        raise UsageError("`models` is for table2. Leave it out.")
+    if args.models and args.name not in _papers.ON_TABLE1:
+        raise UsageError("`models` is for table2 and trade-off. Leave it out.")
     scale = args.scale or SCALES[0]
     out = parsing.out_folder(args.out, args.name, scale)
     stored = stored_options(out, args.name).get("devices", {})
@@ -44,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
     if place.workers > 1:
         raise UsageError("Reproductions run on one machine. Unset TF_CONFIG.")
     given = {name: getattr(args, name) for name in ("scale", "seed", "seeds", "epochs", "data")}
-    if args.name == "table2":
+    if args.name in _papers.ON_TABLE1:
         given["models"] = args.models or (None if args.out else Path("runs", f"table1-{scale}"))
     paper = _papers.module(args.name)
     study = Study.of(args.name, paper.PRESETS, out, place, given)

@@ -9,6 +9,7 @@ from keras_kcm._core.progress import say
 from keras_kcm._data import sources
 from keras_kcm._data.dataset import Dataset
 from keras_kcm._runs import devices, settings
+from keras_kcm._runs.copies import Copies
 from keras_kcm._runs.devices import Devices
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.own_model import OwnModel
@@ -102,7 +103,7 @@ def say_kept(stored: Options, given: Options, data: Dataset) -> None:
 def _own_model(options: Options, data: Dataset) -> OwnModel:
     path, pixel_max = Path(options["model"]), options.get("pixel_max")
     keep_weights = options.get("keep_weights", False)
-    own = OwnModel(path, data, keep_weights, takes_bytes=pixel_max == "255")
+    own = OwnModel(Copies(path, keep_weights), data, takes_bytes=pixel_max == "255")
     if len(data.example_shape) == 3:
         beside = RunFolder(path.parent)
         is_from_a_run = path == beside.model_file and beside.begun and beside.finished

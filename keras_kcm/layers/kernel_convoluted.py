@@ -135,7 +135,7 @@ class KernelConvoluted(SeededLayer):
         symmetric = all(noise.symmetric for noise in noises)
         pairs = self.inference == "fixed" and any(noise.symmetric for noise in noises)
         default = self.num_samples + (self.num_samples % 2 if pairs else 0)
-        self._num_inference = self.inference_samples or default
+        self.inference_draws = self.inference_samples or default
         if self.sampling != "antithetic":
             return
         if not symmetric:
@@ -143,7 +143,7 @@ class KernelConvoluted(SeededLayer):
                 f"`sampling='antithetic'` needs noise known to be symmetric about 0, got "
                 f"{self.noise}. Use `sampling='iid'`."
             )
-        counts = {"num_samples": self.num_samples, "inference_samples": self._num_inference}
+        counts = {"num_samples": self.num_samples, "inference_samples": self.inference_draws}
         for name, value in counts.items():
             if value % 2:
                 raise ValueError(
@@ -180,7 +180,11 @@ class KernelConvoluted(SeededLayer):
         with tf.init_scope():
             placed = Placement(self.layer, self.noise, self.at, specs, self._noise_dtype)
         self._placement = _Untracked(placed)
-        options: Config = {"scheme": self.sampling, "count": self._num_inference, "seed": self.seed}
+        options: Config = {
+            "scheme": self.sampling,
+            "count": self.inference_draws,
+            "seed": self.seed,
+        }
         for index, spec in enumerate(keras.tree.flatten(placed.specs)):
             if (noise := placed.noises[index]) is not None and self.inference == "fixed":
                 options |= {"dtype": placed.dtype, "origin": self._origin()}
@@ -235,7 +239,7 @@ class KernelConvoluted(SeededLayer):
         if not any(placed.noises):
             return network(inputs, training=training)
 
-        total = self.num_samples if training else self._num_inference
+        total = self.num_samples if training else self.inference_draws
         survey = placed.survey(inputs, training)
         self._check_repeatable(survey, total, training)
         passes = averaging.schedule(

@@ -30,6 +30,7 @@ def trained(tmp_path_factory):
 def compared(tmp_path_factory):
     out = tmp_path_factory.mktemp("compare")
     options = ["--seeds", 1, "--epochs", 4, "--mix", "labels", "--validation", 0.2]
+    options += ["--noise", 0.1, "--noise-units", "normalised"]
     options += ["--sampling", "sobol", "--gradient-samples", 2, "--chunk-size", 8]
     assert run("compare", "--data", "moons", *options, "--out", out) == 0
     return out
@@ -79,11 +80,11 @@ def test_compare(compared):
     means = {}
     for row in numbers["rows"]:
         results = [read(compared / run / "result.json") for run in row["runs"]]
-        assert row["test"] == [result["test_accuracy"] for result in results]
+        assert row["test"] == pytest.approx([result["test_accuracy"] for result in results])
         means[row["label"]] = np.mean([result["validation_accuracy"] for result in results])
     assert len(means) == 4 and min(means.values()) > 0.7
-    assert means[numbers["verdict"]["label"]] == pytest.approx(max(means.values()))
-    for name in ("gains.png", "learning-curves.png"):
+    assert numbers["verdict"]["label"] == "ERM" and "One seed" in numbers["verdict"]["summary"]
+    for name in ("gains.png", "trade-off.png", "learning-curves.png"):
         assert np.ptp(Image.open(compared / name).convert("L")) > 100
 
 

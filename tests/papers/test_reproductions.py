@@ -6,17 +6,19 @@ import json
 import keras
 import numpy as np
 import pytest
+from scipy import stats
 
 import keras_kcm as kcm
 from keras_kcm import cli
 from keras_kcm._data import sources
 from keras_kcm._papers import cat_dog, rates, spaces, table1
 from keras_kcm._papers.refitting import Refitter
+from keras_kcm._papers.study import Study
 from keras_kcm._runs import recipe, trainer
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import resolve
 from keras_kcm.robustness import accuracy, pgd
-from tests.helpers import dense_net
+from tests.helpers import dense_net, sparse_loss
 
 
 def reproduce(name, out, *options):
@@ -99,7 +101,7 @@ def test_table2_trains_table1_and_attacks_it(cifar, tmp_path, monkeypatch):
     assert table["rows"][1]["noise"] == max(table["trials"], key=lambda trial: trial[1])[0]
     for trained, row in zip(table["rows"], attacked["rows"], strict=True):
         epochs = [epoch["test_accuracy"] for epoch in trained["histories"][0]]
-        assert trained["test"] == [np.median(epochs)]
+        assert trained["test"] == epochs[-1:]
         for scores in row["scores"][0].values():
             assert ("black_fgsm" in scores) == (row["rule"] != "erm")
         folder = RunFolder(tmp_path / "table1/cifar10" / trained["runs"][0])
@@ -113,12 +115,45 @@ def test_table2_trains_table1_and_attacks_it(cifar, tmp_path, monkeypatch):
     assert "96.39" in page and "not reproduced at full scale" in page
 
 
+@pytest.mark.slow
+def test_trade_off_scores_the_models_that_it_names(cifar, tmp_path):
+    numbers = reproduce("trade-off", tmp_path, "--data", cifar, "--epochs", 1)
+    choice, test = numbers["choice"], sources.load(str(cifar)).test.take(slice(20))
+    assert choice["noise"] == max(choice["scales"], key=lambda pair: pair[1])[0]
+    rows = {row["label"]: row["scores"][0]["test"] for row in numbers["tables"]["CIFAR-10"]["rows"]}
+    erm = RunFolder(tmp_path / "table1/cifar10/erm/seed-0").load_model()
+    noisy = RunFolder(tmp_path / f"cifar10/kcm-h{choice['noise']}-n1/seed-0").load_model()
+    assert noisy.noise == kcm.noise.Gaussian(choice["noise"])
+    views = kcm.noise.Compose(kcm.noise.Flip(), kcm.noise.Shift(1))
+    models = {"ERM": erm, "KCM": noisy, "Views": kcm.KCM(erm.base, views, inference_samples=6)}
+    models["GaussianNoise layer"] = keras.Sequential([keras.layers.GaussianNoise(0.1), noisy.base])
+    for label, model in models.items():
+        loss = sparse_loss()(test.y, model(test.inputs()))
+        assert rows[label]["log_loss"][0] == pytest.approx(float(loss), rel=1e-4)
+
+
+def test_one_draw_trains_on_what_a_gaussian_noise_layer_gives():
+    x, passing = np.zeros((200, 50), "float32"), keras.Sequential([keras.layers.Identity()])
+    layers = kcm.KCM(passing, 0.08), keras.layers.GaussianNoise(0.08)
+    ours, theirs = (np.asarray(layer(x, training=True)) for layer in layers)
+    assert stats.ks_2samp(ours.ravel(), theirs.ravel()).pvalue > 0.001
+    assert abs(np.corrcoef(ours[::2].ravel(), ours[1::2].ravel())[0, 1]) < 4 / np.sqrt(5000)
+
+
+def test_a_stored_study_keeps_its_preset(tmp_path):
+    stored = {"format_version": 1, "name": "table1", "scale": "reduced", "epochs": 30}
+    (tmp_path / "study.json").write_text(json.dumps(stored | {"train_size": 4000}))
+    preset = Study.of("table1", table1.PRESETS, tmp_path, None, {}).preset
+    assert (preset.epochs, preset.train_size, preset.last_epochs) == (30, 4000, 10)
+
+
 def test_a_run_is_scored_by_its_last_ten_epochs():
-    settings = resolve(table1.options_of(table1.PRESETS["reduced"], ""), (32, 32, 3), 2000)
+    preset = table1.Preset(epochs=30, evaluate_every=10)
+    settings = resolve(table1.options_of(preset, ""), (32, 32, 3), 2000)
     scored = [epoch for epoch in range(1, 31) if "test" in trainer.evaluated_after(settings, epoch)]
     assert scored == [10, 20, *range(21, 31)]
     history = [{"test_accuracy": epoch**2} if epoch in scored else {} for epoch in range(1, 31)]
-    assert table1.score(history) == (25**2 + 26**2) / 2
+    assert table1.score(history, preset.last_epochs) == (25**2 + 26**2) / 2
 
 
 def test_the_full_preset_is_the_authors_recipe():

@@ -4,6 +4,7 @@ import pytest
 from scipy import stats
 
 import keras_kcm as kcm
+from keras_kcm._compare.python_line import python_line
 from keras_kcm._data.dataset import Split
 from keras_kcm._reports.intervals import Interval
 from keras_kcm._runs import recipe
@@ -58,10 +59,10 @@ def test_views_are_served_and_not_trained_with(given):
     additive = kcm.noise.Gaussian(0.1) if "noise" in given else None
     assert recipe.build_model(*arguments).noise == additive
     served, scope = recipe.build_model(*arguments, for_training=False), {"kcm": kcm}
-    exec(recipe.python_line(settings, [1]), {"base": served.base}, scope)
+    exec(python_line(served), {"base": served.base}, scope)
     for model in (served, scope["model"]):
         assert model.noise == kcm.noise.Compose(kcm.noise.Flip(), kcm.noise.Shift(1), additive)
-        assert model.smoothed.inference_samples == recipe.inference_passes(settings) == 6
+        assert model.smoothed.inference_samples == 6
 
 
 def test_normalised_noise_is_scaled_by_each_channels_spread():
@@ -97,7 +98,7 @@ def test_the_line_of_python_builds_what_was_trained(given):
     settings, std = resolve(given, (2,), 100), [0.5, 2.0]
     trained = recipe.build_model(settings, (2,), 2, {"mean": [0, 0], "std": std})
     scope = {"kcm": kcm, "base": trained.base}
-    exec(recipe.python_line(settings, std), scope)
+    exec(python_line(trained), scope)
 
     def options(model):
         config = model.smoothed.get_config()
@@ -113,8 +114,8 @@ def test_the_line_of_python_builds_what_was_trained(given):
         return x
 
     scope["base"] = keras.layers.Lambda(count, output_shape=(2,))
-    exec(recipe.python_line(settings, std), scope)
+    exec(python_line(trained), scope)
     scope["model"](np.ones((1, 2)))
     rows.clear()
     scope["model"](np.ones((1, 2)))
-    assert recipe.inference_passes(settings) == sum(rows)
+    assert (trained.smoothed.inference_draws if trained.noise else 1) == sum(rows)

@@ -1,0 +1,162 @@
+"""What a model's inputs are like in the training examples: their kinds, spreads and ranges."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+
+import keras
+import numpy as np
+
+from keras_kcm._core.images import ImageFormat
+from keras_kcm._core.types import Tensors
+from keras_kcm.layers import inspection
+from keras_kcm.layers.discrete import discrete_inputs
+from keras_kcm.layers.network import as_network
+from keras_kcm.layers.padding import masking_layers
+from keras_kcm.robustness import corruptions
+
+_ATTACK_ON_IMAGES, _ATTACK_ON_FEATURES = 2 / 255, 0.1  # Of the range; of a standard deviation.
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """One input that holds quantities. Its arrays have a value for each feature or channel.
+
+    Attributes:
+        channel_axis: In a batch of images; None for other inputs.
+        moves: False for the columns that are read as indices.
+        std: 0 for those, and for constants.
+    """
+
+    channel_axis: int | None
+    moves: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def is_image(self) -> bool:
+        return self.channel_axis is not None
+
+    @property
+    def kinds(self) -> dict[str, corruptions.Corruption]:
+        return corruptions.IMAGES if self.is_image else corruptions.FEATURES
+
+    @property
+    def attack_budget(self) -> np.ndarray:
+        if self.is_image:
+            return _ATTACK_ON_IMAGES * (self.high - self.low)
+        return _ATTACK_ON_FEATURES * self.std
+
+    def corrupted(self, x: np.ndarray, kind: str, rng: np.random.Generator) -> np.ndarray:
+        if kind not in self.kinds:
+            return x
+        origin, unit = (self.low, self.high - self.low) if self.is_image else (self.mean, self.std)
+        standard = (x - origin) / np.where(unit > 0, unit, 1)
+        if self.channel_axis is None:
+            damaged = self.kinds[kind](standard, rng)
+        else:
+            images = np.moveaxis(standard, self.channel_axis, -1).clip(0, 1)
+            damaged = np.moveaxis(self.kinds[kind](images, rng).clip(0, 1), -1, self.channel_axis)
+        dtype = x.dtype if x.dtype.kind == "f" else np.float32
+        return np.where(unit > 0, origin + unit * damaged, x).astype(dtype)
+
+
+class Inputs:
+    """Reads `batches` of inputs once.
+
+    Attributes:
+        each: For each input in the model's order; None where it holds indices, flags or text.
+        padding: The values that mark padding, for the model's `Masking` layers.
+    """
+
+    def __init__(self, model: keras.Model, batches: Iterable[Tensors]) -> None:
+        self._declared = inspection.declared_inputs(model)
+        self.padding = [layer.mask_value for layer in masking_layers(model)]
+        tallies: list[_Tally | None] = []
+        for x in map(self.arranged, batches):
+            if not tallies:
+                self._layout = keras.tree.map_structure(lambda part: part[:0], x)
+                specs = keras.tree.map_structure(_spec, x)
+                pairs = zip(
+                    keras.tree.flatten(x), discrete_inputs(as_network(model), specs), strict=True
+                )
+                tallies = [None if np.all(d) else _Tally(part, ~d) for part, d in pairs]
+            for tally, part in zip(tallies, keras.tree.flatten(x), strict=True):
+                if tally:
+                    tally.add(part)
+        self.each = [tally.result() if tally else None for tally in tallies]
+
+    @property
+    def quantities(self) -> list[Input]:
+        return [entry for entry in self.each if entry]
+
+    @property
+    def has_images(self) -> bool:
+        return any(entry.is_image for entry in self.quantities)
+
+    @property
+    def kinds(self) -> list[str]:
+        """The names of the corruptions that suit them. Where there are images, those of images."""
+        if not self.quantities:
+            return []
+        return list(corruptions.IMAGES if self.has_images else corruptions.FEATURES)
+
+    def arranged(self, x: Tensors) -> Tensors:
+        """As arrays, nested as the model declares them."""
+        return keras.tree.map_structure(np.asarray, inspection.conform(x, self._declared))
+
+    def nested(self, value_of: Callable[[Input], object], default: object = None) -> Tensors:
+        """A value for each input, nested like them."""
+        values = [value_of(entry) if entry else default for entry in self.each]
+        if isinstance(self._layout, dict):
+            return dict(zip(sorted(self._layout), values, strict=True))
+        return values if keras.tree.is_nested(self._layout) else values[0]
+
+    def corrupted(self, x: Tensors, kind: str, rng: np.random.Generator) -> Tensors:
+        def damaged(entry: Input | None, part: np.ndarray) -> np.ndarray:
+            result = entry.corrupted(part, kind, rng) if entry else part
+            for value in self.padding if entry and not entry.is_image else ():
+                result = np.where((part == value).all(-1, keepdims=True), part, result)
+            return result
+
+        x = self.arranged(x)
+        return keras.tree.pack_sequence_as(x, list(map(damaged, self.each, keras.tree.flatten(x))))
+
+
+def _spec(part: np.ndarray) -> keras.KerasTensor:
+    dtype = "string" if part.dtype.kind in "OSU" else part.dtype.name
+    return keras.KerasTensor((None, *part.shape[1:]), dtype)
+
+
+class _Tally:
+    def __init__(self, first: np.ndarray, moves: np.ndarray) -> None:
+        self._channel_axis = None
+        if first.ndim == 4:
+            try:
+                self._channel_axis = 1 if ImageFormat(None).height_axis(first.shape[1:], "") else 3
+            except ValueError:  # Its shape belies Keras's data format.
+                self._channel_axis = 1 if keras.config.image_data_format() == "channels_last" else 3
+        kept = self._channel_axis or first.ndim - 1 or None
+        self._axes = tuple(axis for axis in range(first.ndim) if axis != kept)
+        self._moves, self._count = moves, 0
+        # Sums are about the first batch's mean, so that a large mean loses no digits.
+        self._origin = first.mean(self._axes, np.float64, keepdims=True)
+        self._sum = self._squares = np.zeros_like(self._origin)
+        self._low, self._high = self._sum + np.inf, self._sum - np.inf
+
+    def add(self, part: np.ndarray) -> None:
+        centred = part - self._origin
+        self._count += part.size // self._origin.size
+        self._sum = self._sum + centred.sum(self._axes, keepdims=True)
+        self._squares = self._squares + np.square(centred).sum(self._axes, keepdims=True)
+        self._low = np.minimum(self._low, part.min(self._axes, keepdims=True))
+        self._high = np.maximum(self._high, part.max(self._axes, keepdims=True))
+
+    def result(self) -> Input:
+        mean = self._sum / self._count
+        std = np.sqrt(np.maximum(self._squares / self._count - mean**2, 0))
+        values = self._origin + mean, std * (self._high > self._low) * self._moves
+        shape = (-1, 1, 1) if self._channel_axis == 1 else (-1,) * (self._origin.ndim > 1)
+        arrays = (value.reshape(shape) for value in (*values, self._low, self._high))
+        return Input(self._channel_axis, self._moves, *arrays)

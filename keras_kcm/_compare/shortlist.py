@@ -1,0 +1,145 @@
+"""The candidates of a search: those that the user lists, and a short list for what is left open."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_kcm._compare.candidates import Candidate
+from keras_kcm._compare.inputs import Inputs
+from keras_kcm._core import arguments
+from keras_kcm._core.errors import UsageError, refusals
+from keras_kcm._core.files import Json
+from keras_kcm._runs.options import Options
+from keras_kcm.layers import CutMix, Mixup
+from keras_kcm.noise import Compose, Flip, Noise, Shift
+from keras_kcm.noise import config as noise_config
+
+# In standard deviations of the input. The middle one is also tried together with the others.
+_ON_IMAGES, _ON_FEATURES = (0.05, 0.2, 0.5), (0.03, 0.1, 0.3)
+_AFTER_A_LAYER = (0.02, 0.1, 0.5)  # In its own units, since its spread changes as it trains.
+_MAX_RUNS = 10_000
+
+
+def stored_form(noise: Any, num_samples: Any, alpha: Any, width: int | None) -> Options:
+    """The arguments of `kcm.compare` as lists of numbers and configs.
+
+    `width` is the number of features or channels, if the input is one array.
+    """
+    if getattr(noise, "ndim", 0) == 1 and len(noise) == width != 1:
+        raise UsageError(
+            f"`noise` is an array of {len(noise)}, which could be that many settings or a scale "
+            "for each feature. Pass `list(noise)` for the first, and `[noise]` for the second."
+        )
+    noises, counts, alphas = map(_entries, (noise, num_samples, alpha))
+    mixers = [_mixer(entry) for entry in noises or () if isinstance(entry, Mixup)]
+    return {
+        "noise": noises and [_noise(entry) for entry in noises if not isinstance(entry, Mixup)],
+        "num_samples": counts,
+        "alpha": alphas and [_mixer(entry) for entry in alphas],
+        "mixers": mixers if noises else None,
+    }
+
+
+def _entries(value: Any) -> list[Any] | None:
+    if value is None:
+        return None
+    is_list = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+    return list(value) if is_list else [value]
+
+
+def _noise(entry: Any) -> Any:
+    if entry is None or arguments.is_real(entry):
+        return 0 if entry is None else entry
+    is_scales = not isinstance(entry, Mapping) and all(
+        map(arguments.is_real, keras.tree.flatten(entry))
+    )
+    with refusals():
+        given = np.asarray(entry) if is_scales or hasattr(entry, "to_numpy") else entry
+        return noise_config.serialize(noise_config.as_noises(given)) or 0
+
+
+def _mixer(entry: Any) -> Any:
+    if not isinstance(entry, Mixup):
+        return entry
+    config = keras.saving.serialize_keras_object(entry)
+    config["config"] = {
+        k: v for k, v in config["config"].items() if k not in ("name", "dtype", "seed")
+    }
+    return {key: config[key] for key in ("module", "class_name", "config", "registered_name")}
+
+
+def candidates(
+    options: Options, inputs: Inputs, suits: Callable[[Candidate], bool]
+) -> list[Candidate]:
+    """ERM, the noises, the mixers and their combinations. A default must pass `suits`."""
+    noises, alphas, units = options.get("noise"), options.get("alpha"), options["noise_units"]
+    is_plain = noises is None and alphas is None
+    if noises is None:
+        smoothings, combined = _default_noises(options, inputs)
+    else:
+        numbers = sorted({entry for entry in noises if arguments.is_real(entry)} - {0})
+        smoothings = [Candidate(number, noise_units=units) for number in numbers]
+        smoothings += [Candidate(custom_noise=e) for e in noises if not arguments.is_real(e)]
+        combined = smoothings
+    mixers = _mixers([1.0] if alphas is None else alphas)
+    alone = _mixers(options.get("mixers", []))
+    if is_plain and inputs.has_images and not options.get("at"):
+        alone = _mixers([_mixer(CutMix(1.0))])
+
+    counts = sorted(set(options["num_samples"]))
+    total = 1 + len(counts) * (len(smoothings) + len(combined) * len(mixers)) + len(mixers + alone)
+    check_size(total, options["seeds"])
+    smoothings, combined = (
+        [dataclasses.replace(entry, num_samples=count) for entry in entries for count in counts]
+        for entries in (smoothings, combined)
+    )
+    if noises is None:
+        smoothings = [entry for entry in smoothings if not entry.custom_noise or suits(entry)]
+    if alphas is None:
+        mixers = list(filter(suits, mixers))
+    alone = list(filter(suits, alone)) if is_plain else alone
+    both = [
+        dataclasses.replace(entry, alpha=mixer.alpha, custom_mixup=mixer.custom_mixup)
+        for entry in combined
+        for mixer in mixers
+    ]
+    listed = {c.folder_name: c for c in (Candidate(), *smoothings, *mixers, *alone, *both)}
+    if len(listed) == 1:
+        raise UsageError("There is nothing to compare with ERM. Give `noise` or `alpha` above 0.")
+    return list(listed.values())
+
+
+def check_size(settings: int, seeds: int) -> None:
+    if settings * seeds > _MAX_RUNS:
+        raise UsageError(
+            f"That is {settings * seeds:,} runs, above the limit of {_MAX_RUNS:,}. Try fewer "
+            "values or seeds."
+        )
+
+
+def _mixers(entries: list[Any]) -> list[Candidate]:
+    numbers = sorted({entry for entry in entries if arguments.is_real(entry)} - {0})
+    configs: list[Json] = [entry for entry in entries if not arguments.is_real(entry)]
+    layers = [Candidate(alpha=c["config"]["alpha"], custom_mixup=c) for c in configs]
+    return [Candidate(alpha=number) for number in numbers] + [c for c in layers if c.alpha]
+
+
+def _default_noises(options: Options, inputs: Inputs) -> tuple[list[Candidate], list[Candidate]]:
+    """All of them, and the one to combine with mixing."""
+    scales = _ON_IMAGES if inputs.has_images else _ON_FEATURES
+    scales = _AFTER_A_LAYER if options.get("at") else scales
+    additive = [Candidate(scale, noise_units=options["noise_units"]) for scale in scales]
+    is_one_image = len(inputs.each) == 1 and inputs.has_images
+    if not is_one_image or options.get("at") or options.get("views"):
+        return additive, additive[1:2]
+    layout = "channels_first" if inputs.quantities[0].channel_axis == 1 else "channels_last"
+    shifted = Shift(1, layout)
+    # Where nothing says whether a mirror keeps the class, the validation examples will.
+    views: dict[bool, list[Noise]] = {True: [Compose(Flip(layout), shifted)], False: [shifted]}
+    chosen = views[options["mirrors"]] if "mirrors" in options else views[False] + views[True]
+    moved = [Candidate(custom_noise=noise_config.serialize(view)) for view in chosen]
+    with_noise = dataclasses.replace(additive[1], custom_noise=moved[-1].custom_noise)
+    return [*additive, *moved, with_noise], additive[1:2]

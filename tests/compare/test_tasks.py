@@ -1,0 +1,187 @@
+"""`kcm.compare` from end to end. A score must be what Keras gives for the stored weights."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+import keras_kcm as kcm
+from tests.compare.problems import BRIEF, CLASSES, VALUES, X, Y, regressor, rows_of, stream, trained
+from tests.helpers import assert_same_weights, dense_net
+from tests.runs.test_own_model import Subclassed
+
+
+def test_a_compiled_model_trains_as_its_own_fit_would(tmp_path):
+    def build():
+        model = dense_net(4, 1, activation="sigmoid")
+        auc = keras.metrics.AUC(name="auc")
+        model.compile(keras.optimizers.SGD(0.3), "binary_crossentropy", metrics=["accuracy", auc])
+        return model
+
+    model, train, test = build(), stream(X[:100], Y[:100]), stream(X[100:], Y[100:])
+    slower = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+    fit = {"epochs": 2, "class_weight": {0: 1, 1: 5}, "callbacks": [slower]}
+    options = BRIEF | fit | {"monitor": "auc", "keep_weights": True, "out": tmp_path}
+    verdict = kcm.compare(model, train, x_test=test, validation=test.take(2), **options)
+    assert_same_weights(model, build(), atol=0)
+    model.fit(train, verbose=0, shuffle=False, **fit)
+    assert_same_weights(trained(build(), tmp_path), model, atol=1e-6)
+    _, accuracy, auc = model.evaluate(test, verbose=0)
+    assert (verdict.metric, verdict.score) == ("auc", pytest.approx(auc))
+    assert verdict.accuracy == pytest.approx(accuracy) and "attacked" in verdict.scores
+
+
+def multi_label():
+    model = dense_net(4, 3, activation="sigmoid")
+    model.compile("adam", "binary_crossentropy", metrics=["binary_accuracy"])
+    return model, X, X[:, :3] > 0
+
+
+def segmentation():
+    model = keras.Sequential(
+        [keras.Input((5, 5, 1)), keras.layers.Conv2D(2, 1, activation="softmax")]
+    )
+    iou = keras.metrics.MeanIoU(2, sparse_y_pred=False)
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=[iou])
+    x = np.resize(X, (160, 5, 5, 1))
+    return model, x, (x[..., 0] > 0).astype("uint8")
+
+
+def frames_by_name():
+    inputs = [keras.Input((1,), name="age"), keras.Input((1,), dtype="string", name="town")]
+    lookup = keras.layers.StringLookup(output_mode="one_hot")
+    lookup.adapt(["Ely", "Rye", "Rye"])
+    joined = keras.layers.Concatenate()([inputs[0], keras.ops.cast(lookup(inputs[1]), "float32")])
+    model = keras.Model(inputs, [keras.layers.Dense(1, name=name)(joined) for name in "pq"])
+    model.compile("adam", {"p": "mse", "q": "mae"}, metrics={"q": "mse"})
+    x = pd.DataFrame({"town": np.where(Y, "Ely", "Rye"), "unused": 0, "age": X[:, 1]})
+    return model, x, pd.DataFrame({"q": X[:, 0], "p": X[:, 1]})
+
+
+def text():
+    vectorize = keras.layers.TextVectorization(output_sequence_length=3)
+    vectorize.adapt(["good film", "bad film"])
+    steps = [keras.layers.Embedding(5, 2, name="words"), keras.layers.Flatten()]
+    model = keras.Sequential(
+        [keras.Input((), dtype="string"), vectorize, *steps, keras.layers.Dense(2)]
+    )
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(True), metrics=["accuracy"])
+    return model, np.where(X[:, 1] > 0, "good film", "bad film"), Y
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", [multi_label, segmentation, frames_by_name, text])
+def test_any_task(problem, tmp_path):
+    model, x, y = problem()
+    at = {"at": "words"} if problem is text else {}
+    options = BRIEF | at | {"alpha": 0.2, "out": tmp_path}
+    verdict = kcm.compare(model, x[:100], y[:100], x[100:], y[100:], **options)
+    x, y = x[100:], y[100:]
+    if problem is frames_by_name:
+        x, y = [x["age"].to_numpy(), tf.constant(list(x["town"]))], [y["p"].values, y["q"].values]
+    x = tf.constant(x) if problem is text else x
+    expected = trained(model, tmp_path).evaluate(x, y, verbose=0, return_dict=True)
+    assert verdict.score == pytest.approx(expected[verdict.metric], rel=1e-5)
+    assert "loss" not in verdict.metric and (verdict.accuracy is None) == (problem is not text)
+    assert [row["rule"] for row in rows_of(tmp_path)] == ["erm", "kcm", "mixup", "mixup+kcm"]
+
+
+def with_lambda():
+    return dense_net(4, 2, keras.layers.Lambda(lambda x: x * np.float32(2)))
+
+
+def flattened():
+    return keras.Sequential(
+        [keras.Input((4,)), keras.layers.Dense(1, "sigmoid"), keras.layers.Flatten()]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "more", [{}, {"class_weight": {"no": 1, "yes": 1}}], ids=["folders", "fit"]
+)
+@pytest.mark.parametrize("build", [Subclassed, with_lambda, flattened])
+def test_an_uncompiled_classifier_gets_the_recipe(build, more, tmp_path):
+    names = pd.Series(np.where(Y, "yes", "no"), dtype="string")
+    options = BRIEF | more | {"epochs": 6, "learning_rate": 0.2, "out": tmp_path}
+    verdict = kcm.compare(build(), X[:100], names[:100], X[100:], names[100:], **options)
+    assert verdict.accuracy > 0.8 and rows_of(tmp_path)[1]["test"][0] > 0.8
+    assert (tmp_path / "erm/seed-0/run.json").exists() == (not more)
+
+
+@pytest.mark.slow
+def test_a_real_gain_is_found_and_its_line_scores_as_reported(tmp_path):
+    """The second feature is a small, exact copy of the first, which noise drowns."""
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=900).astype("float32")
+    x = np.column_stack([y + 0.3 * rng.normal(size=900), 0.3 * y, np.zeros((900, 2))])
+
+    def shaken(batch):
+        return batch + [0, 1, 0, 0] * np.random.normal(size=batch.shape)
+
+    options = {"noise": [[0, 1, 0, 0]], "corruptions": shaken, "choose_by": "corrupted"}
+    options |= {"seeds": 3, "epochs": 8, "out": tmp_path}
+    verdict = kcm.compare(regressor(), x[:600], y[:600], x[600:], y[600:], **BRIEF | options)
+    assert verdict.noise == kcm.noise.Gaussian([0, 1, 0, 0]) and verdict.interval[0] > 0
+    assert verdict.scores["corrupted"] < 0.5 * verdict.erm_scores["corrupted"]
+    row, scope = rows_of(tmp_path)[1], {"kcm": kcm, "base": regressor()}
+    exec(verdict.code, scope)
+    errors = trained(scope["model"], tmp_path, row["runs"][0])(x[600:]).numpy()[:, 0] - y[600:]
+    assert row["test"][0] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_runs_use_the_strategy_in_scope(mirrored):
+    replicas = []
+
+    class Counting(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            replicas.append(len(self.model.trainable_weights[0].value.values))
+
+    with mirrored.scope():
+        model = dense_net(4, 2, activation="softmax")
+        model.compile(
+            keras.optimizers.Adam(0.1), "sparse_categorical_crossentropy", metrics=["accuracy"]
+        )
+        verdict = kcm.compare(model, *CLASSES, callbacks=[Counting()], **BRIEF | {"epochs": 4})
+    assert replicas == [2, 2] and verdict.score > 0.85
+
+
+@pytest.mark.slow
+def test_callbacks_start_afresh_and_leave_the_users_files(tmp_path):
+    (theirs := tmp_path / "best.weights.h5").write_text("mine")
+    stopper = keras.callbacks.EarlyStopping(patience=1)
+    stopper.best = 0.0  # As a fit leaves it.
+    callbacks = [stopper, keras.callbacks.ModelCheckpoint(theirs, save_weights_only=True)]
+    options = BRIEF | {"epochs": 4, "callbacks": callbacks, "out": tmp_path / "out"}
+    kcm.compare(regressor(0.01), *VALUES, **options)
+    assert [len(row["histories"][0]) for row in rows_of(tmp_path / "out")] == [4, 4]
+    assert theirs.read_text() == "mine"
+    assert (tmp_path / "out/erm/seed-0/callbacks/best.weights.h5").exists()
+
+
+PAIRS = tf.data.Dataset.from_tensor_slices(VALUES[:2])
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ([PAIRS.batch(8)], {}, "a set of its own as `validation`"),
+        ([PAIRS], {"validation": PAIRS}, "Batch it"),
+        ([PAIRS.batch(8).repeat()], {"validation": PAIRS.batch(8)}, "repeats for ever"),
+        ([PAIRS.batch(8)], {"validation": PAIRS.shuffle(99).take(9).batch(8)}, "other examples"),
+        ([PAIRS.batch(8)], {"validation": PAIRS.batch(8), "batch_size": 4}, "its own batches"),
+        ([X, np.where(Y, np.nan, 1)], {}, "`x_train` holds NaN"),
+        ([X, Y[:9]], {}, r"\[160, 9\] rows"),
+        (VALUES, {"corruptions": ["jpeg"]}, "those for these inputs are"),
+        (VALUES, {"corruptions": [], "choose_by": "both"}, "needs some `corruptions`"),
+        (VALUES, {"epsilon": 0.1}, "`epsilon` is for a classifier"),
+        (VALUES, {"learning_rate": 0.1}, "compile the model, and pass"),
+        (VALUES, {"noise": kcm.noise.Flip()}, "needs images"),
+    ],
+)
+def test_refusals_come_before_any_training(data, options, message, monkeypatch):
+    monkeypatch.setattr(keras.Model, "fit", None)
+    with pytest.raises(ValueError, match=message):
+        kcm.compare(regressor(), *data, **options)
