@@ -6,12 +6,12 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 CORE_TESTS := tests/layers tests/models tests/noise tests/export/test_reusable.py \
 	tests/robustness/test_certificates.py tests/regression/test_estimator.py tests/test_keras_internals.py \
 	tests/test_stored_models.py
-BENCHMARKS ?= steps time_to_accuracy parity draws serving robustness regression
+BENCHMARKS ?= steps time_to_accuracy parity draws serving robustness regression comparisons
 
 .PHONY: demo test test-slow test-oldest lint docs bench
 
 demo: .venv/.base
-	$(BIN)/keras-kcm compare --data digits --epochs 6 --out runs/demo
+	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/compare_digits.py
 
 test: .venv/.dev
 	$(BIN)/python $(PYTEST) -m "not slow"

@@ -23,17 +23,18 @@ _COLUMNS = {
 def page(numbers: Numbers) -> Page:
     settings, data, found = numbers["settings"], numbers["data"], Outcomes(numbers)
     model, source = (PurePath(settings[key]).name for key in ("model", "data"))
-    result, verdict = Page(f"KCM and Mixup on {source}"), reach_verdict(numbers)
+    result, verdict = Page("What smoothing and mixing buy"), reach_verdict(numbers)
     splits = [name for name in ("train", "validation", "test") if f"{name}_examples" in data]
     sizes = ", ".join(f"{data[f'{name}_examples']:,} {name}" for name in splits)
     result.text(
-        f"Model: {model}. Examples: {sizes}. {settings['epochs']} epochs, "
+        f"Model: {model}. Data: {source}, with {sizes} examples. {settings['epochs']} epochs, "
         f"{len(numbers['seeds'])} seed(s)."
     )
     result.heading("Verdict")
     result.text(verdict.summary)
     result.code(verdict.code)
     add_scores(result, found, verdict.label)
+    result.heading("Seeds and epochs")
     result.figure(
         "gains", _gains(found), "A dot for each seed, and the mean with its 95% interval."
     )
@@ -78,7 +79,7 @@ def add_scores(result: Page, found: Outcomes, chosen: str | None, prefix: str = 
         " ".join([*notes, "Training is the work of a step, and passes are for a prediction."])
     )
     if kinds:
-        caption = "Each setting's mean. A larger mark takes more passes for a prediction."
+        caption = "Each setting's mean, and a dot for each seed. A larger mark takes more passes."
         name = f"{prefix.replace('-', '').lower()}-trade-off".lstrip("-")
         result.figure(name, trade_off(found, chosen), caption)
 
@@ -124,7 +125,7 @@ def trade_off(found: Outcomes, chosen: str | None) -> Figure:
         label += ", chosen" * (row["label"] == chosen)
         axes.plot(x, y, ".", color=colour, alpha=0.35)
         marker = "*" if row["label"] == chosen else "os^Dv"[max(index - 1, 0) // 10 % 5]
-        size = min(7 * passes**0.4, 22) * (1.6 if marker == "*" else 1)
+        size = min(9 * passes**0.35, 22) * (1.6 if marker == "*" else 1)
         style = {"color": colour, "markersize": size, "markeredgecolor": "white", "alpha": 0.85}
         axes.plot(x.mean(), y.mean(), marker, label=plots.literal(label), **style)
     axes.margins(0.08)

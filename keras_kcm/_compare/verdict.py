@@ -134,11 +134,7 @@ def _for_a_setting(found: Outcomes, row: Row) -> list[str]:
         f"Use {row['label']}: it beat ERM by more than chance in {_criterion(found)}, allowing for "
         f"the {len(found.rows) - 1} setting(s) tried."
     ]
-    openings = {
-        "better": "it gains in",
-        "worse": "it loses in",
-        "within noise": "chance could explain its",
-    }
+    openings = {"better": "gains in", "worse": "loses in", "within noise": "is within noise in"}
     for reading, opening in openings.items():
         changes = [
             f"{title} ({found.text(found.mean(row, name), name)} against "
@@ -148,15 +144,11 @@ def _for_a_setting(found: Outcomes, row: Row) -> list[str]:
             if found.reading(row, name) == reading
         ]
         if changes:
-            start = (
-                f"On the {found.split} examples {opening}"
-                if len(words) == 1
-                else opening.capitalize()
-            )
-            words.append(f"{start} {', and '.join(changes)}.")
-    passes = row["inference_passes"]
+            subject = f"On the {found.split} examples it" if len(words) == 1 else "It"
+            words.append(f"{subject} {opening} {', in '.join(changes)}.")
+    passes, cost = row["inference_passes"], row["training_cost"]
+    work = "as much work as ERM's" if cost == 1 else f"{cost:.3g} times ERM's work"
     words.append(
-        f"A training step takes {row['training_cost']:.3g} times ERM's work, and a prediction "
-        f"{passes} pass{'es' * (passes > 1)}."
+        f"A training step takes {work}, and a prediction {passes} pass{'es' * (passes > 1)}."
     )
     return words

@@ -31,7 +31,9 @@ IMAGES: dict[str, Corruption] = {
     "shot": lambda x, rng: rng.poisson(100 * x) / 100,
     "impulse": lambda x, rng: _replaced(x, rng, 0.02, 0, 1),
     "jpeg": _jpeg,
-    "blur": lambda x, rng: ndimage.gaussian_filter(x, min(x.shape[1:3]) / 45, axes=(1, 2)),
+    "blur": lambda x, rng: ndimage.gaussian_filter(
+        x, max(min(x.shape[1:3]) / 45, 0.6), axes=(1, 2)
+    ),
     "contrast": lambda x, rng: tf.image.adjust_contrast(np.float32(x), 0.4).numpy(),
 }
 FEATURES: dict[str, Corruption] = {
