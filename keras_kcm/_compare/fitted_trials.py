@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
 
 from keras_kcm._compare import callbacks, tasks
 from keras_kcm._compare.candidates import Candidate
@@ -22,6 +23,7 @@ from keras_kcm._compare.trials import Trained
 from keras_kcm._core import digests, files
 from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import Json
+from keras_kcm._core.keras_internals import decay_exclusions
 from keras_kcm._core.types import Config
 from keras_kcm._data.streams import Arrays
 from keras_kcm._reports.numbers import STUDY
@@ -35,6 +37,8 @@ from keras_kcm.models import KCM
 
 RECIPE = ("optimizer", "learning_rate", "weight_decay")
 _KERAS_BATCH_SIZE, _SCORING_BATCH_SIZE = 32, 256
+_OF_THE_WRAPPER = settings.SMOOTHING, settings.MIXING
+_OF_A_CANDIDATE = "num_samples", "noise_units"
 _RECORD, _WEIGHTS = "fit.json", "model.weights.h5"
 
 
@@ -70,7 +74,8 @@ class FittedTrials:
         first = next(iter(examples.batches("validation", self._options.get("batch_size", 32))))
         self._probe = keras.tree.map_structure(lambda part: part[:8], first)
         self._sample, self._model_digest = copies.sample(self._probe[0])
-        self.inputs = Inputs(self._sample, (batch[0] for batch in train))
+        has_one_shape = all(census.has_one_shape for census in self._census.values())
+        self.inputs = Inputs(self._sample, (batch[0] for batch in train), has_one_shape)
         if not self.inputs.quantities and not self._at:
             raise UsageError(
                 "The model reads all its inputs as indices, flags or text, which take no noise. "
@@ -79,9 +84,14 @@ class FittedTrials:
         self._erm = self._settings(Candidate(), 0)
         if by_recipe:
             self.task = tasks.for_the_recipe(self._sample, self._probe, examples.class_names)
-        self._compiled = self._build(self._erm)[1]
+        base, self._compiled = self._build(self._erm)
+        self._optimizer_digest = _digest(self._compiled["optimizer"], base)
         if not by_recipe:
-            self.task = tasks.of_a_compiled_model(self._sample, self._compiled["loss"], self._probe)
+            sets = [
+                examples.batches(k, _SCORING_BATCH_SIZE) for k in examples.splits if k != "train"
+            ]
+            loss = self._compiled["loss"]
+            self.task = tasks.of_a_compiled_model(self._sample, loss, self._probe, sets)
         size = self._erm.batch_size if self.inputs.has_images else _SCORING_BATCH_SIZE
         self.held_out = {k: self._batches(k, size) for k in examples.splits if k != "train"}
 
@@ -178,15 +188,11 @@ class FittedTrials:
         return {"settings": shown, "data": data | {"class_names": self._examples.class_names}}
 
     def _identity(self) -> Json:
-        optimizer: Any = getattr(
-            self._compiled["optimizer"], "inner_optimizer", self._compiled["optimizer"]
-        )
-        config = {k: v for k, v in optimizer.get_config().items() if k != "name"}
         sizes = {k: [c.rows, c.checksum, c.batches] for k, c in self._census.items()}
         identity = {
             "the model": self._model_digest,
             "the loss or the metrics": self._judge.digest,
-            "the optimiser": digests.digest(type(optimizer).__name__, config),
+            "the optimiser": self._optimizer_digest,
             "the examples (a set that augments at random must be seeded to resume)": sizes,
             "`class_weight`": self._class_weight,
         }
@@ -267,5 +273,11 @@ class FittedTrials:
         return model, history
 
 
-_OF_THE_WRAPPER = (settings.SMOOTHING, settings.MIXING)
-_OF_A_CANDIDATE = ("num_samples", "noise_units")
+def _digest(optimizer: keras.Optimizer, model: keras.Model) -> str:
+    """Its config leaves out a schedule's code, and the weights that it spares."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    config = {key: value for key, value in inner.get_config().items() if key != "name"}
+    schedules = [part for part in vars(inner).values() if isinstance(part, LearningRateSchedule)]
+    flags, names = decay_exclusions(inner, model.weights)
+    spared = flags, sorted("|".join(names).split("|"))
+    return digests.digest(config, spared, digests.of_code([type(inner), *schedules]))

@@ -68,9 +68,13 @@ class Inputs:
     Attributes:
         each: For each input in the model's order; None where it holds indices, flags or text.
         padding: The values that mark padding, for the model's `Masking` layers.
+        has_one_shape: False if batches are padded to lengths of their own.
     """
 
-    def __init__(self, model: keras.Model, batches: Iterable[Tensors]) -> None:
+    def __init__(
+        self, model: keras.Model, batches: Iterable[Tensors], has_one_shape: bool = True
+    ) -> None:
+        self.has_one_shape = has_one_shape
         self._declared = inspection.declared_inputs(model)
         self.padding = [layer.mask_value for layer in masking_layers(model)]
         tallies: list[_Tally | None] = []

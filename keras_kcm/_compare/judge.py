@@ -56,6 +56,8 @@ class Judge:
         self._model.compile(None, **{name: compiled.get(name) for name in _JUDGING})
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
         found = outputs_of(model, x)
+        keys = found["outputs"] if isinstance(found["outputs"], dict) else ()
+        self._heads = [*keys, *getattr(model, "output_names", ())]
         rows = tf.range(len(keras.tree.flatten(y)[0]))
         with keras.StatelessScope():
             self._measure(found, y, weights, rows)
@@ -68,7 +70,9 @@ class Judge:
         traced = self._add.get_concrete_function(self.start(), found, y, weights, rows)
         if writes_variables(operation_types(traced.graph)):
             raise UsageError("A metric keeps its state in a `tf.Variable`. Use `add_variable`.")
-        self.digest = digests.of_graph(traced)
+        owners = keras.tree.flatten([compiled.get(name) for name in _JUDGING])
+        held = [variable.numpy() for variable in traced.variables]  # Such as a loss's quantile.
+        self.digest = digests.digest(digests.of_graph(traced, owners), held)
         self.metric = _monitored(self._results(self.start()), monitor)
         self.sign = self._sign(arguments.choice("mode", mode, MODES))
 
@@ -141,9 +145,8 @@ class Judge:
 
     def _sign(self, mode: str) -> int:
         """`EarlyStopping` is asked, also without the name of an output in front."""
-        words = self.metric.split("_")
-        for start in range(len(words)):
-            name = "_".join(words[start:])
+        heads = [f"{name}_" for name in self._heads]
+        for name in (self.metric, *(self.metric.removeprefix(head) for head in heads)):
             stopper = keras.callbacks.EarlyStopping(name, mode=mode)
             stopper.set_model(self._model)
             try:

@@ -57,7 +57,8 @@ def _by_the_user(function: Callable[[Tensors], Tensors], x: Tensors, _: object) 
             raise UsageError(f"A corruption turned a batch {clean.shape} into {part.shape}.")
         return tf.cast(part, "float32") if part.dtype == "float64" != clean.dtype else part
 
-    result = function(keras.tree.map_structure(lambda part: part.numpy().copy(), x))
+    mode = {"training": True} if isinstance(function, keras.Layer) else {}
+    result = function(keras.tree.map_structure(lambda part: part.numpy().copy(), x), **mode)
     if result is None or len(keras.tree.flatten(result)) != len(keras.tree.flatten(x)):
         raise UsageError("A corruption must return the batch of inputs, with every input in it.")
     flat = map(narrowed, keras.tree.flatten(result), keras.tree.flatten(x))
@@ -84,7 +85,7 @@ class Scorer:
     @property
     def attacks(self) -> bool:
         """Padding would be attacked too, and indices beside quantities would be rounded."""
-        is_plain = all(self.inputs.each) and not self.inputs.padding
+        is_plain = all(self.inputs.each) and self.inputs.has_one_shape and not self.inputs.padding
         return bool(self.task) and is_plain and self.epsilon != 0
 
     def describe(self) -> Json:

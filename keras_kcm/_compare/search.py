@@ -6,6 +6,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import keras
+
 from keras_kcm._compare import scoring, shortlist
 from keras_kcm._compare.candidates import Candidate
 from keras_kcm._compare.python_line import python_line
@@ -27,6 +29,7 @@ DEFAULTS: Options = {"validation": 0.2, "seeds": 3, "seed": 0, "choose_by": "cle
 # In the options of a search, each of these is a list of values to try. "seeds" counts the seeds.
 SEARCHED = ("noise", "num_samples", "alpha")
 _SCORES = "scores.json"
+_FUNCTIONS = "functions of the user's"  # In place of those, which cannot be stored.
 
 
 def checked(given: Options) -> Options:
@@ -104,9 +107,14 @@ def search(
 
 
 def _scorer(trials: Trials, options: Options, corruptions: Any) -> Scorer:
+    """It notes the corruptions in `options`."""
     judge = trials.judge(options.get("monitor"), options["mode"])
+    if corruptions is None and options.get("corruptions") == _FUNCTIONS:
+        raise UsageError(f"{trials.out} was scored with your own `corruptions`. Pass them again.")
     chosen = options.get("corruptions") if corruptions is None else corruptions
     damages = scoring.corruptions_for(trials.inputs, chosen)
+    is_named = all(isinstance(entry, str) for entry in keras.tree.flatten(chosen or []))
+    options["corruptions"] = chosen if is_named else _FUNCTIONS
     if options["choose_by"] != "clean" and not damages:
         raise UsageError(f"`choose_by={options['choose_by']}` needs some `corruptions`. Give them.")
     scorer = Scorer(judge, trials.inputs, trials.task, damages, options.get("epsilon"))

@@ -2,14 +2,17 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_kcm._adapters.labels import class_indices
 from keras_kcm._adapters.logits import last_activation
+from keras_kcm._adapters.outputs import returns_probabilities
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.types import Tensors
 from keras_kcm._runs.copies import call
@@ -39,9 +42,11 @@ def for_the_recipe(model: keras.Model, batch: Tensors, class_names: list[str] | 
     )
 
 
-def of_a_compiled_model(model: keras.Model, loss: Any, batch: Tensors) -> Task | None:
+def of_a_compiled_model(
+    model: keras.Model, loss: Any, batch: Tensors, held_out: Iterable[tf.data.Dataset]
+) -> Task | None:
     """From its loss and its last activation. None for regression, several labels or outputs."""
-    outputs, targets = keras.tree.flatten(call(model, batch[0])), keras.tree.flatten(batch[1])
+    outputs = keras.tree.flatten(call(model, batch[0]))
     if len(outputs) > 1 or len(outputs[0].shape) != 2:
         return None
     loss, width = keras.tree.flatten(loss)[0], outputs[0].shape[1]
@@ -51,12 +56,18 @@ def of_a_compiled_model(model: keras.Model, loss: Any, batch: Tensors) -> Task |
     is_categorical = "categorical" in name or activation is keras.activations.softmax
     if not (is_binary or (is_categorical and width > 1)):
         return None
-    try:
-        class_indices(targets[0], len(targets[0]), max(width, 2))
-    except UsageError:  # Soft targets.
-        return None
+    stated = loss.get_config().get("from_logits") if isinstance(loss, keras.Loss) else None
     is_bounded = activation in (keras.activations.softmax, keras.activations.sigmoid)
-    takes_logits = "hinge" in name or getattr(loss, "from_logits", False)
+    try:
+        for _, y, *_ in itertools.chain(*held_out):
+            class_indices(targets := keras.tree.flatten(y)[0], len(targets), max(width, 2))
+        if stated is None and activation is not keras.activations.linear and not is_bounded:
+            stated = not returns_probabilities(
+                model, keras.tree.map_structure(np.asarray, batch[0])
+            )
+    except (TypeError, ValueError):  # Soft or ignored labels, or outputs that could be either.
+        return None
+    takes_logits = bool(stated) or activation is keras.activations.linear
     one_hot = width > 1 and "categorical" in name and "sparse" not in name
     return Task(width, logits=takes_logits and not is_bounded, one_hot=one_hot)
 

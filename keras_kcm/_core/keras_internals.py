@@ -85,16 +85,16 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
     return dict(model._compile_config.config)
 
 
-def copy_decay_exclusions(
-    old: keras.Optimizer, new: keras.Optimizer, pairs: list[tuple[keras.Variable, keras.Variable]]
-) -> None:
-    """Repeats `exclude_from_weight_decay`, which no config holds. `pairs` match the weights."""
-    old, new = (getattr(optimizer, "inner_optimizer", optimizer) for optimizer in (old, new))
-    keys = getattr(old, "_exclude_from_weight_decay", ())
-    pattern = getattr(old, "_exclude_from_weight_decay_pattern", None)
-    spared = [copy for weight, copy in pairs if old._var_key(weight) in keys]
-    if spared or pattern:
-        new.exclude_from_weight_decay(spared, pattern and [pattern.pattern])
+def decay_exclusions(
+    optimizer: keras.Optimizer, weights: list[keras.Variable]
+) -> tuple[list[bool], list[str]]:
+    """What `exclude_from_weight_decay` was given, which no config holds: flags, and names."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    keys = getattr(inner, "_exclude_from_weight_decay", ())
+    pattern = getattr(inner, "_exclude_from_weight_decay_pattern", None)
+    return [inner._var_key(weight) in keys for weight in weights], [
+        pattern.pattern
+    ] if pattern else []
 
 
 def saved_root(archive: keras.export.ExportArchive) -> tf.Module:

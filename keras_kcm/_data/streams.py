@@ -159,17 +159,20 @@ class Census:
     rows: int
     batches: int
     checksum: int
+    has_one_shape: bool
 
     @classmethod
     def of(cls, name: str, data: tf.data.Dataset) -> "Census":
         rows = batches = checksum = 0
+        shapes = set()
         for batch in data:
             floats = [part for part in keras.tree.flatten(batch) if part.dtype.is_floating]
             if not all(math.isfinite(tf.reduce_sum(0 * part)) for part in floats):
                 raise UsageError(f"`{name}` holds NaN or infinity. Fill or drop such rows.")
             hashes = row_hashes(batch)
+            shapes.add(str([part.shape[1:] for part in keras.tree.flatten(batch)]))
             rows, batches = rows + len(hashes), batches + 1
             checksum = (checksum + int(hashes.sum())) % 2**64
         if not rows:
             raise UsageError(f"`{name}` is empty. Give it examples.")
-        return cls(rows, batches, checksum)
+        return cls(rows, batches, checksum, len(shapes) == 1)

@@ -1,10 +1,13 @@
 """Fresh copies of a user's model."""
 
 import contextlib
+import itertools
 import os
+import re
 import tempfile
 import types
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -22,13 +25,14 @@ from keras_kcm.layers.network import as_network
 from keras_kcm.layers.unwrap import base_and_noise
 
 ModelSource: TypeAlias = str | os.PathLike[str] | keras.Model | Callable[[], keras.Model]
+_WITH_STATISTICS = keras.layers.BatchNormalization, keras.layers.SpectralNormalization
 _USE_A_FUNCTION = "Pass a function that builds and compiles the model instead."
 
 
 class Copies:
     """Of a `.keras` file, a model or a function that builds one. A `KCM` stands for its base.
 
-    A copy of a file or model keeps its frozen layers, adapted statistics and vocabularies.
+    A copy of a file or model keeps its frozen weights, adapted statistics and vocabularies.
     Trainable layers start afresh unless `keep_weights` is set, since they may have seen the
     held-out examples.
 
@@ -63,8 +67,14 @@ class Copies:
         arguments = keras_internals.compile_arguments(compiled_one)
         if not self._function and (old := arguments["optimizer"]) is not None:
             new = arguments["optimizer"] = _rebuilt(old, [old, getattr(old, "inner_optimizer", 0)])
-            pairs = zip(self.base.trainable_variables, model.trainable_variables, strict=False)
-            keras_internals.copy_decay_exclusions(old, new, list(pairs))
+            flags, names = keras_internals.decay_exclusions(old, self.base.weights)
+            if any(flags) or names:
+                spared = list(itertools.compress(model.weights, flags))
+                getattr(new, "inner_optimizer", new).exclude_from_weight_decay(spared, names)
+        if self._function:
+            _number_afresh(
+                keras.tree.flatten([arguments["metrics"], arguments["weighted_metrics"]])
+            )
         return model, arguments
 
     def sample(self, examples: Tensors) -> tuple[keras.Model, str]:
@@ -78,7 +88,7 @@ class Copies:
                 f"leaves out an argument, or the model was changed afterwards. {_USE_A_FUNCTION}"
             )
         words = [p.get_vocabulary() for p in all_layers(model) if hasattr(p, "get_vocabulary")]
-        rules = [(w.trainable, getattr(w.constraint, "__dict__", None)) for w in model.weights]
+        rules = [(w.trainable, w.constraint) for w in model.weights]
         return model, digests.digest(graph, model.get_weights(), words, digests.of_code(rules))
 
     def _build(self, examples: Tensors) -> tuple[keras.Model, keras.Model]:
@@ -94,26 +104,59 @@ class Copies:
             call(model, examples)
             return model, made
         model = _rebuilt(self.base, all_layers(self.base))
-        for old, new in self._pairs(model, lambda layer: hasattr(layer, "get_vocabulary")):
-            with tempfile.TemporaryDirectory() as folder:
-                old.save_assets(folder)
-                new.load_assets(folder)
+        pairs = _pairs(self.base, model)
+        for old, new in pairs:
+            if hasattr(old, "get_vocabulary"):
+                with tempfile.TemporaryDirectory() as folder:
+                    old.save_assets(folder)
+                    new.load_assets(folder)
         call(model, examples)
-        for old, new in self._pairs(model, lambda layer: bool(layer.weights)):
-            if self._keep_weights or not old.trainable_weights:
-                store: dict[str, np.ndarray] = {}
-                old.save_own_variables(store)
-                new.load_own_variables(store)
+        pairs = _pairs(self.base, model) or pairs  # A layer may make others as it is built.
+        if self.base.weights and not pairs and _parts(self.base):
+            raise UsageError(f"A copy of '{model.name}' has other layers. {_USE_A_FUNCTION}")
+        for old, new in pairs:
+            _keep(old, new, self._keep_weights)
         return model, self.original
 
-    def _pairs(
-        self, copy: keras.Model, chosen: Callable[[keras.Layer], bool]
-    ) -> list[tuple[keras.Layer, keras.Layer]]:
-        old, new = (list(filter(chosen, all_layers(model))) for model in (self.base, copy))
-        if len(old) != len(new):  # The original is not built, or only its finished parts are.
-            pairs = zip(all_layers(self.base), all_layers(copy), strict=False) if old else ()
-            return [(a, b) for a, b in pairs if chosen(a) and type(a) is type(b)]
-        return list(zip(old, new, strict=True))
+
+def _parts(model: keras.Model) -> list[keras.Layer]:
+    """Without those that only wire others together, which come and go as a model is built."""
+    wiring = keras.layers.InputLayer | keras.Sequential | keras.Function
+    return [layer for layer in all_layers(model) if not isinstance(layer, wiring)]
+
+
+def _pairs(original: keras.Model, copy: keras.Model) -> list[tuple[keras.Layer, keras.Layer]]:
+    """Empty unless the two have the same layers."""
+    old, new = _parts(original), _parts(copy)
+    return list(zip(old, new, strict=True)) if [*map(type, old)] == [*map(type, new)] else []
+
+
+def _keep(old: keras.Layer, new: keras.Layer, everything: bool) -> None:
+    """Copies a layer's own frozen weights, and which are frozen."""
+    if not old.weights or len(old.weights) != len(new.weights):
+        return
+    within = {id(weight) for part in all_layers(old)[1:] for weight in part.weights}
+    everything = everything or not old.trainable_weights
+    learns_statistics = isinstance(old, _WITH_STATISTICS)
+    if everything and not getattr(old, "lora_enabled", False):  # Loading would merge its factors.
+        store: dict[str, np.ndarray] = {}
+        old.save_own_variables(store)
+        new.load_own_variables(store)
+    for weight, copy in zip(old.weights, new.weights, strict=True):
+        if id(weight) not in within:
+            if everything or not (weight.trainable or learns_statistics):
+                copy.assign(weight.numpy())
+            copy.trainable = weight.trainable
+
+
+def _number_afresh(metrics: list[object]) -> None:
+    """Keras would name each build's metric anew, as auc_1 and auc_2, which no callback monitors."""
+    seen: Counter[str] = Counter()
+    for metric in (metric for metric in metrics if isinstance(metric, keras.Metric)):
+        stem = re.sub(r"_\d+$", "", metric.name)
+        if stem.replace("_", "") == type(metric).__name__.lower():
+            metric.name = f"{stem}_{seen[stem]}" if seen[stem] else stem
+            seen[stem] += 1
 
 
 def call(model: keras.Model, examples: Tensors) -> Tensors:
@@ -139,7 +182,7 @@ def _graph_digest(model: keras.Model, examples: Tensors) -> str:
         return network(x, training=True), network(x, training=False), model.losses
 
     specs = keras.tree.map_structure(lambda x: tf.TensorSpec.from_tensor(tf.constant(x)), inputs)
-    return digests.of_graph(tf.function(both).get_concrete_function(specs))
+    return digests.of_graph(tf.function(both).get_concrete_function(specs), all_layers(model))
 
 
 def _load(path: Path, with_compile: bool) -> keras.Model:

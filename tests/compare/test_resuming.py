@@ -28,9 +28,10 @@ def test_the_same_call_trains_nothing_and_new_corruptions_are_scored(finished, o
     assert kcm.compare(regressor(), *VALUES, out=out) == finished[1]
     same = kcm.compare(regressor(), *VALUES, out=out, corruptions=lambda x: x)
     assert same.scores["corrupted"] == same.score == pytest.approx(finished[1].score)
-    assert kcm.compare(regressor(), *VALUES, out=out, monitor="loss").score == pytest.approx(
-        same.score**2
-    )
+    with pytest.raises(ValueError, match="Pass them again"):
+        kcm.compare(regressor(), *VALUES, out=out)
+    loss = kcm.compare(regressor(), *VALUES, out=out, monitor="loss", corruptions=[]).score
+    assert loss == pytest.approx(same.score**2)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ import pytest
 import tensorflow as tf
 
 import keras_kcm as kcm
+from keras_kcm._compare import tasks
 from tests.compare.problems import BRIEF, CLASSES, VALUES, X, Y, regressor, rows_of, stream, trained
-from tests.helpers import assert_same_weights, dense_net
+from tests.helpers import assert_same_weights, dense_net, sparse_loss
 from tests.runs.test_own_model import Subclassed
 
 
@@ -30,6 +31,41 @@ def test_a_compiled_model_trains_as_its_own_fit_would(tmp_path):
     _, accuracy, auc = model.evaluate(test, verbose=0)
     assert (verdict.metric, verdict.score) == ("auc", pytest.approx(auc))
     assert verdict.accuracy == pytest.approx(accuracy) and "attacked" in verdict.scores
+
+
+def categorical_by_hand(y, logits):
+    return keras.losses.sparse_categorical_crossentropy(y, logits, from_logits=True)
+
+
+@pytest.mark.parametrize(
+    ("last", "loss", "label", "logits"),
+    [
+        (None, sparse_loss(), 1, True),
+        (None, categorical_by_hand, 1, True),
+        (keras.layers.Rescaling(2.0), sparse_loss(), 1, True),
+        (keras.layers.Softmax(), "sparse_categorical_crossentropy", 1, False),
+        (None, sparse_loss(ignore_class=-1), -1, None),
+        (None, "mse", 1, None),
+    ],
+)
+def test_a_compiled_classifiers_outputs_are_read_as_what_they_are(last, loss, label, logits):
+    model = keras.Sequential([dense_net(4, 3), last or keras.layers.Identity()])
+    held_out = stream(X, np.append(Y[1:], label))
+    task = tasks.of_a_compiled_model(model, loss, next(iter(held_out)), [held_out])
+    assert (task and task.logits) == logits
+
+
+@pytest.mark.slow
+def test_batches_of_several_lengths_and_a_layer_as_a_corruption():
+    steps = [keras.layers.Conv1D(2, 1), keras.layers.GlobalMaxPooling1D()]
+    model = keras.Sequential([keras.Input((None, 4)), *steps])
+    model.compile("sgd", sparse_loss())
+    data = tf.data.Dataset.range(1, 20).map(lambda i: (tf.constant(X)[:i], i % 2)).padded_batch(5)
+    verdict = kcm.compare(
+        model, data, validation=data, corruptions=keras.layers.GaussianNoise(1.0), **BRIEF
+    )
+    assert verdict.scores["log_loss"] == pytest.approx(verdict.score, rel=1e-5)
+    assert "attacked" not in verdict.scores and verdict.scores["corrupted"] != verdict.score
 
 
 def multi_label():

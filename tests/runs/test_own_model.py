@@ -61,6 +61,41 @@ def test_a_copy_keeps_only_what_is_frozen_or_adapted():
     np.testing.assert_array_equal(own(model, keep_weights=True).build()(X), model(X))
 
 
+def test_a_model_that_is_not_yet_built_keeps_what_it_has():
+    normalization, frozen = keras.layers.Normalization(), dense_net(4, 4)
+    normalization.adapt(3 * X + 5)
+    frozen.trainable = False
+    model = keras.Sequential(
+        [keras.layers.Rescaling(2.0), normalization, frozen, keras.layers.Dense(2)]
+    )
+    copy = own(model).build()
+    np.testing.assert_array_equal(copy.layers[2](copy.layers[1](X)), frozen(normalization(X)))
+
+
+@pytest.mark.parametrize("keep_weights", [False, True])
+def test_frozen_weights_of_a_trainable_layer_are_kept(keep_weights):
+    model = dense_net(4, 2, keras.layers.BatchNormalization(), seed=5)
+    model.layers[0].enable_lora(2)
+    model.layers[2].kernel.trainable = False
+    model.layers[1].moving_mean.assign(np.ones(6))
+    copy = own(model, keep_weights=keep_weights).build()
+    assert [w.trainable for w in copy.weights] == [w.trainable for w in model.weights]
+    for index in (0, 2):
+        np.testing.assert_array_equal(copy.layers[index].kernel, model.layers[index].kernel)
+    assert (
+        np.any(copy.layers[0].lora_kernel_a) and np.any(copy.layers[1].moving_mean) == keep_weights
+    )
+
+
+def test_each_build_of_a_function_has_the_same_metric_names():
+    def build():
+        model = dense_net(4, 1)
+        model.compile("sgd", "mse", metrics=[keras.metrics.AUC(), keras.metrics.AUC(curve="PR")])
+        return model
+
+    assert [m.name for m in Copies(build).build_compiled(X[:8])[1]["metrics"]] == ["auc", "auc_1"]
+
+
 def test_subclassed_models_and_functions_serve():
     class Net(keras.Model):
         def __init__(self, **options):
