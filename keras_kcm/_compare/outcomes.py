@@ -7,6 +7,9 @@ from keras_kcm._reports.intervals import Interval
 from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.rows import Row
 
+# The measures whose mean a setting is chosen by.
+CRITERIA = {"clean": ["score"], "corrupted": ["corrupted"], "both": ["score", "corrupted"]}
+
 
 class Outcomes:
     """Reads `numbers.json`, or a table of the same form.
@@ -35,8 +38,13 @@ class Outcomes:
         """A row for each seed, as `Interval.jackknifed` takes them."""
         return np.array([scores[split or self.split][measure] for scores in row["scores"]])
 
-    def mean(self, row: Row, measure: str, split: str | None = None) -> float:
-        return float(self.values(row, measure, split)[:, 0].mean())
+    def criterion(self, row: Row) -> np.ndarray:
+        """The `values` on validation examples that a setting is chosen by."""
+        measures = CRITERIA[self.scoring["choose_by"]]
+        return np.mean([self.values(row, measure, "validation") for measure in measures], 0)
+
+    def mean(self, row: Row, measure: str) -> float:
+        return float(self.values(row, measure)[:, 0].mean())
 
     def change(self, row: Row, measure: str, baseline: Row | None = None) -> Interval:
         """By default from ERM's."""

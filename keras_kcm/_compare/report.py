@@ -40,7 +40,7 @@ def page(numbers: Numbers) -> Page:
     )
     best = {}
     for row in sorted(
-        found.rows, key=lambda row: found.scoring["sign"] * np.mean(row["validation"])
+        found.rows, key=lambda row: found.scoring["sign"] * found.criterion(row)[:, 0].mean()
     ):
         best[row["rule"]] = row
     shown = [row for row in found.rows if row is best[row["rule"]]]
@@ -60,7 +60,7 @@ def add_scores(result: Page, found: Outcomes, chosen: str | None, prefix: str = 
     def scores(row: Row) -> list[str]:
         cells = [found.text(found.mean(row, name), name) for name in measures]
         if is_selected:
-            cells.insert(0, found.text(found.mean(row, "score", "validation"), "score"))
+            cells.insert(0, found.text(found.criterion(row)[:, 0].mean(), "score"))
         return [row["label"], *cells, f"{row['training_cost']:.3g}x", str(row["inference_passes"])]
 
     is_selected = found.split == "test" and "validation" in found.erm
@@ -68,7 +68,8 @@ def add_scores(result: Page, found: Outcomes, chosen: str | None, prefix: str = 
     result.heading(f"{start}{found.split.capitalize()} {found.metric}, and cost")
     header = ["Setting", *["Validation"] * is_selected, *columns, "Training", "Passes"]
     result.table(header, list(map(scores, rows)))
-    notes = [f"Corrupted is the mean under {', '.join(kinds)}."] * bool(kinds)
+    notes = ["Validation is what the setting was chosen by."] * is_selected
+    notes += [f"Corrupted is the mean under {', '.join(kinds)}."] * bool(kinds)
     notes += [f"Attacked is the accuracy after {found.scoring['attack']}."] * (
         "attacked" in measures
     )
@@ -110,7 +111,7 @@ def _by_kind(found: Outcomes, row: Row) -> list[str]:
 
 def _axis(found: Outcomes, measure: str) -> tuple[int, str]:
     title, sign = found.measures[measure]
-    title = f"{title[0].upper()}{title[1:]}{' (%)' * found.is_share(measure)}"
+    title = f"{found.split.capitalize()} {title}{' (%)' * found.is_share(measure)}"
     return 100 if found.is_share(measure) else 1, title + ", lower is better" * (sign < 0)
 
 
@@ -133,7 +134,9 @@ def trade_off(found: Outcomes, chosen: str | None) -> Figure:
     if found.scoring["sign"] < 0:
         axes.invert_xaxis()
         axes.invert_yaxis()
-    figure.legend(loc="outside right upper", frameon=False, fontsize=9, labelspacing=1.1)
+    figure.legend(
+        loc="outside right upper", frameon=False, fontsize=9, labelspacing=1, markerscale=0.6
+    )
     return figure
 
 

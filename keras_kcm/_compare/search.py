@@ -10,11 +10,12 @@ import keras
 
 from keras_kcm._compare import scoring, shortlist
 from keras_kcm._compare.candidates import Candidate
+from keras_kcm._compare.outcomes import CRITERIA
 from keras_kcm._compare.python_line import python_line
 from keras_kcm._compare.recipe_trials import options_of_runs
 from keras_kcm._compare.scoring import Scorer, Scores
 from keras_kcm._compare.trials import Trained, Trials
-from keras_kcm._compare.verdict import CRITERIA, reach_verdict
+from keras_kcm._compare.verdict import reach_verdict
 from keras_kcm._core import arguments, digests, files
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.progress import say

@@ -12,8 +12,6 @@ from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.rows import Row
 from keras_kcm.noise import config as noise_config
 
-# The measures whose mean a setting is chosen by.
-CRITERIA = {"clean": ["score"], "corrupted": ["corrupted"], "both": ["score", "corrupted"]}
 _BY = {"clean": "", "corrupted": " on corrupted inputs", "both": ", clean and corrupted"}
 
 
@@ -98,11 +96,7 @@ def reach_verdict(numbers: Numbers) -> Verdict:
 
 def _choose(found: Outcomes) -> tuple[Row, Row]:
     """The best of those that beat ERM by more than chance, and the best of all. Ties go first."""
-    measures = CRITERIA[found.scoring["choose_by"]]
-    merits = [
-        found.scoring["sign"] * np.mean([found.values(row, m, "validation") for m in measures], 0)
-        for row in found.rows
-    ]
+    merits = [found.scoring["sign"] * found.criterion(row) for row in found.rows]
     gains = [np.round(merit - merits[0], 12) for merit in merits]
     means = np.array([gain[:, 0].mean() for gain in gains])
     wins = np.array([True, *beyond_chance(gains[1:])])

@@ -3,9 +3,9 @@
 import argparse
 
 from keras_kcm._compare import report, search
+from keras_kcm._compare.outcomes import CRITERIA
 from keras_kcm._compare.recipe_trials import RecipeTrials
 from keras_kcm._compare.sweep import Sweep, stored_runs
-from keras_kcm._compare.verdict import CRITERIA
 from keras_kcm._core.errors import UsageError
 from keras_kcm._runs.settings import DEFAULTS
 from keras_kcm.cli import parsing, training
