@@ -106,7 +106,7 @@ def compare(
             argument that is left out keeps its stored value. By default nothing is kept.
         overwrite: Train again, in place of resuming.
         verbose: Print the data, the devices and a line for each run.
-        **options: `batch_size`, `noise_units`, `noise_family`, `gradient_samples`,
+        **options: `batch_size`, `noise_units`, `noise_family`, `consistency`, `gradient_samples`,
             `inference_samples`, `sampling`, `share_noise`, `inference`, `chunk_size` and `mix`, as
             on the command line. Any of `optimizer`, `learning_rate`, `weight_decay`, `pad` and
             `flip` asks for the recipe, also in place of the model's own `compile`.

@@ -99,7 +99,8 @@ class FittedTrials:
         names = ["data", "model", "epochs", "keep_weights", *RECIPE * self._by_recipe]
         names += [k for k, o in OPTIONS.items() if o.in_python and o.group in _OF_THE_WRAPPER]
         names += ["batch_size"] * (not self._is_streamed)
-        count = 1 if self._at and self._erm.sampling != "antithetic" else self._erm.num_samples
+        in_pairs = self._erm.sampling == "antithetic" or self._erm.consistency
+        count = 1 if self._at and not in_pairs else self._erm.num_samples
         return {name: getattr(self._erm, name) for name in names} | {"num_samples": [count]}
 
     def judge(self, monitor: str | None, mode: str) -> Judge:

@@ -18,6 +18,8 @@ def python_line(model: KCM) -> str:
     options = {name: getattr(model.smoothed, name) for name in OPTIONS if name != "seed"}
     if model.noise is not None or model.mixup is not None:
         arguments += _keywords(options, KernelConvoluted)
+    if model.consistency:
+        arguments.append(f"consistency={_value(model.consistency)}")
     if model.mixup is not None:
         arguments.append(f"mixup={_mixer(model.mixup)}")
     return f"model = kcm.KCM(base, {', '.join(arguments)})" if arguments else "model = base"

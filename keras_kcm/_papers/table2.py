@@ -74,7 +74,7 @@ class _Attacker:
     def __init__(self, preset: Preset, epsilon: float, source: str, first: RunFolder) -> None:
         self.test = held_out_examples([first], source, preset.examples)
         self.fingerprint = first.record()["data"]["fingerprint"]
-        steps = {"steps": preset.steps, "pgd_steps": preset.pgd_steps}
+        steps: Json = {"steps": preset.steps, "pgd_steps": preset.pgd_steps}
         std = first.record()["data"]["std"]
         self.attacks = Attacks(self.test, std, epsilon, seed=0, **steps)
 

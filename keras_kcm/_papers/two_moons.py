@@ -66,7 +66,7 @@ def _moons(seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _build(preset: Preset, candidate: Candidate, seed: int) -> KCM:
     mixup = Mixup(candidate.alpha, mix="labels", seed=seed + 1) if candidate.alpha else None
-    options = {"sampling": preset.sampling, "share_noise": True, "seed": seed}
+    options: Json = {"sampling": preset.sampling, "share_noise": True, "seed": seed}
     model = KCM(applications.mlp(), candidate.noise, preset.num_samples, mixup, **options)
     model.compile(keras.optimizers.Adam(0.01, epsilon=1e-8), losses.Hinge())
     return model

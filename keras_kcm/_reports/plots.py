@@ -87,13 +87,28 @@ def certified_accuracy(report: Json) -> Figure:
     correct = np.equal(report["labels"], report["true_labels"])
     radii = np.sort(np.array(report["radii"])[correct])
     share = 100 * np.arange(len(radii), -1, -1) / len(correct)
-    axes.step(np.append(0, radii), share, where="post", color=COLOURS["kcm"])
+    axes.step(
+        np.append(0, radii), share, where="post", color=COLOURS["kcm"], label="Certified: at least"
+    )
+    if attacked := report.get("attacked_accuracy"):
+        budgets, left = np.transpose(attacked)
+        axes.step(
+            budgets,
+            100 * left,
+            "o-",
+            where="post",
+            color=COLOURS["mixup"],
+            label="Attacked: at most",
+        )
+        axes.legend(frameon=False)
+    draws = f"{report['num_samples']:,} draws each"
+    if report.get("radius") is not None:
+        draws = f"stopped at a radius of {report['radius']:g}"
     axes.set(
-        xlabel=f"L2 radius ({report['units']})",
-        ylabel="Certified accuracy (%)",
+        xlabel=f"{report['norm'].upper()} radius ({report['units']})",
+        ylabel="Accuracy (%)" if attacked else "Certified accuracy (%)",
         xlim=(0, None),
         ylim=(0, 100),
-        title=f"Majority vote, noise {report['scale']:.3g}\n"
-        f"{len(correct)} examples, {report['num_samples']:,} draws each",
+        title=f"Majority vote, noise {report['scale']:.3g}\n{len(correct)} examples, {draws}",
     )
     return figure

@@ -32,7 +32,9 @@ class Attacks:
         steps: int,
         pgd_steps: int,
         seed: int,
+        norm: str = "inf",
     ) -> None:
+        self.norm = norm
         self.x, self.y = test.inputs(), test.y
         self.epsilon, self.steps, self.pgd_steps, self.seed = epsilon, steps, pgd_steps, seed
         self._budgets = {"pixels": epsilon, "normalised": epsilon * np.array(std)}
@@ -41,13 +43,14 @@ class Attacks:
     def scores(self, folder: RunFolder, source: RunFolder | None, unit: str) -> dict[str, float]:
         """Accuracy by column. A run has no black-box columns if it is the source itself."""
         model, path = folder.load_model(), folder.path.resolve()
-        white = self._from_sources.get((path, unit)) or self._signs(model, unit)
+        white = self._from_sources.get((path, unit)) or self._transferable(model, unit)
         inputs = {"clean": self.x, **{f"white_{name}": x for name, x in white.items()}}
-        inputs["white_pgd"] = self._attacked(robustness.pgd, model, unit, steps=self.pgd_steps)
+        if "pgd" not in white:
+            inputs["white_pgd"] = self._pgd(model, unit)
         if source and source.path.resolve() != path:
             key = source.path.resolve(), unit
             if key not in self._from_sources:
-                self._from_sources[key] = self._signs(source.load_model(), unit)
+                self._from_sources[key] = self._transferable(source.load_model(), unit)
             inputs |= {f"black_{name}": x for name, x in self._from_sources[key].items()}
         return {
             name: robustness.accuracy(model, x, self.y, seed=self.seed)
@@ -66,20 +69,27 @@ class Attacks:
             "format_version": FORMAT_VERSION,
             "examples": len(self.y),
             "epsilon": self.epsilon,
+            "norm": self.norm,
             "steps": self.steps,
             "pgd_steps": self.pgd_steps,
             "source": str(source.path) if source else None,
             "tables": {unit: [row(folder, unit) for folder in folders] for unit in units},
         }
 
-    def _signs(self, model: keras.Model, unit: str) -> dict[str, np.ndarray]:
+    def _pgd(self, model: keras.Model, unit: str) -> np.ndarray:
+        return self._attacked(robustness.pgd, model, unit, steps=self.pgd_steps, norm=self.norm)
+
+    def _transferable(self, model: keras.Model, unit: str) -> dict[str, np.ndarray]:
+        """The attacks that are also tried on other models."""
+        if self.norm != "inf":
+            return {"pgd": self._pgd(model, unit)}
         return {
             "fgsm": self._attacked(robustness.fgsm, model, unit),
             "ifgsm": self._attacked(robustness.ifgsm, model, unit, steps=self.steps),
         }
 
     def _attacked(
-        self, attack: Callable[..., np.ndarray], model: keras.Model, unit: str, **options: int
+        self, attack: Callable[..., np.ndarray], model: keras.Model, unit: str, **options: object
     ) -> np.ndarray:
         clip = (0, 1) if self.x.ndim == 4 else None
         return attack(

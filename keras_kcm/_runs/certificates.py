@@ -1,51 +1,107 @@
 """The certificates of a finished run."""
 
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
 from keras_kcm import robustness
-from keras_kcm._core.errors import UsageError
+from keras_kcm._core import digests, files
+from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import FORMAT_VERSION, Json
+from keras_kcm._core.progress import progress, say
 from keras_kcm._data.dataset import Split
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm.noise import Gaussian
+from keras_kcm.robustness.radii import Smoothing, largest_radius
 
 NUMBERS, PLOT = "certificates.json", "certified-accuracy.png"
+PARTIAL = "certificates-unfinished.json"
+_DRAWS_PER_PART, _EXAMPLES_PER_PART = 500_000, 100
 
 
-def certify(
-    folder: RunFolder,
-    test: Split,
-    noise: float | None,
-    *,
-    num_samples: int,
-    failure_probability: float,
-    seed: int,
-) -> Json:
-    """The certificate of every example, and certified accuracy at multiples of the noise."""
-    model, x = folder.load_model(), test.inputs()
-    # The base votes, without the views that only the served model has.
-    trained_with = [part for part in model.noise.parts if part.additive] if model.noise else []
-    if noise is None and [type(part) for part in trained_with] != [Gaussian]:
+def voting_noise(folder: RunFolder, model: keras.Model, scale: float | None) -> Any:
+    """A Gaussian of that scale, or else the run's noise without the views that only serving has."""
+    additive = [part for part in model.noise.parts if part.additive] if model.noise else []
+    if scale is None and len(additive) != 1:
         raise UsageError(
             f"{folder.path} was trained without Gaussian noise. Give a Gaussian scale as `noise`."
         )
-    with folder.blaming_its_model():
-        found = robustness.certify(
-            model,
-            x,
-            noise=trained_with[0] if noise is None else noise,
-            num_samples=num_samples,
-            failure_probability=failure_probability,
-            seed=seed,
+    return additive[0] if scale is None else Gaussian(scale)
+
+
+def default_norm(noise: Any) -> int:
+    return 2 if Smoothing.of(noise).family is Gaussian else 1
+
+
+def units(test: Split) -> str:
+    return "pixels in [0, 1]" if test.x.ndim == 4 else "the features' units"
+
+
+def certify(
+    folder: RunFolder, test: Split, partial: Path, *, noise: float | None, seed: int, **options: Any
+) -> Json:
+    """The certificate of every example, and certified accuracy at multiples of the noise.
+
+    `options` are those of `robustness.certify`. What is done is kept in `partial`, and the same
+    call goes on from there, to the same result.
+    """
+    model, x = folder.load_model(), test.inputs()
+    chosen = voting_noise(folder, model, noise)
+    options["norm"] = options["norm"] or default_norm(chosen)
+    key = digests.digest(model.get_weights(), x, chosen.get_config(), seed, options)
+    stored = files.read_versioned(partial) if partial.exists() else {}
+    if stored and stored["key"] != key:
+        raise UsageError(
+            f"{partial} holds an unfinished job with other settings: {stored['options']}. Repeat "
+            "those, choose another `out`, or delete the file."
         )
-    radii = [found.scale * multiple for multiple in (0, 0.5, 1, 2, 3)]
+    parts: list[Json] = stored.get("parts", [])
+    size = (
+        _EXAMPLES_PER_PART
+        if options["radius"] is not None
+        else max(_DRAWS_PER_PART // options["num_samples"], 1)
+    )
+    say(f"Resuming after {min(len(parts) * size, len(x))} examples.", bool(parts))
+    with progress(len(x), "Certifying", " examples", True, len(parts) * size) as bar:
+        for start in range(len(parts) * size, len(x), size):
+            own_seed = int(np.random.default_rng([seed, start]).integers(2**62))
+            with refusals():
+                found = robustness.certify(
+                    model,
+                    x[start : start + size],
+                    noise=chosen,
+                    seed=own_seed,
+                    verbose=False,
+                    **options,
+                )
+            parts.append({k: np.asarray(v).tolist() for k, v in vars(found).items()})
+            shown = options | {"examples": len(x), "noise": noise, "seed": seed}
+            record = {"format_version": FORMAT_VERSION, "key": key, "options": shown}
+            files.write_json(partial, record | {"parts": parts})
+            bar.update(len(found.labels))
+    arrays = [name for name, value in parts[0].items() if isinstance(value, list)]
+    joined: Json = {name: np.concatenate([part[name] for part in parts]) for name in arrays}
+    return _report(robustness.Certificate(**parts[0] | joined), test, options["radius"], chosen)
+
+
+def _report(found: robustness.Certificate, test: Split, radius: float | None, noise: Any) -> Json:
+    radii = (
+        [found.scale * multiple for multiple in (0, 0.5, 1, 2, 3)] if radius is None else [radius]
+    )
+    limit = largest_radius(Smoothing.of(noise), found.num_samples, found.failure_probability)
     return {
         "format_version": FORMAT_VERSION,
-        "classifier": found.classifier,
-        "units": "pixels in [0, 1]" if x.ndim == 4 else "the features' units",
-        "scale": found.scale,
-        "num_samples": found.num_samples,
-        "failure_probability": found.failure_probability,
-        "certified_accuracy": [[radius, float(found.accuracy(test.y, radius))] for radius in radii],
+        **{
+            k: getattr(found, k)
+            for k in ("classifier", "norm", "scale", "num_samples", "failure_probability")
+        },
+        "units": units(test),
+        "radius": radius,
+        "largest_radius": limit,
+        "certified_accuracy": [[r, float(found.accuracy(test.y, r))] for r in radii],
+        "average_radius": found.average_radius(test.y),
         "true_labels": test.y.tolist(),
-        "labels": found.labels.tolist(),
-        "radii": found.radii.tolist(),
+        **{name: getattr(found, name).tolist() for name in ("labels", "radii", "draws")},
     }

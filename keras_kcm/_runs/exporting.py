@@ -2,12 +2,15 @@
 
 import importlib.util
 from pathlib import Path
+from typing import Any
 
 import keras
 
-from keras_kcm._core.errors import UsageError
+from keras_kcm._core.errors import UsageError, refusals
+from keras_kcm._runs import certificates
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm.export import export_model, export_reusable
+from keras_kcm.robustness import export_vote
 
 # Each format's default name in the run folder.
 FORMATS = {
@@ -15,16 +18,32 @@ FORMATS = {
     "litert": "model.tflite",
     "onnx": "model.onnx",
     "reusable": "reusable",
+    "vote": "vote",
 }
 
 
-def export(folder: RunFolder, format: str, out: Path, *, uint8: bool, backbone: bool) -> None:
-    """Normalisation is part of the model, so every export takes plain pixels."""
+def export(
+    folder: RunFolder, format: str, out: Path, *, uint8: bool, backbone: bool, **voting: Any
+) -> None:
+    """Normalisation is part of the model, so every export takes plain pixels.
+
+    `voting` has the options that were given for the vote.
+    """
+    if voting and format != "vote":
+        raise UsageError(f"`{min(voting)}` is for the certified classifier. Add `format=vote`.")
     if backbone and format != "reusable":
         raise UsageError("`backbone` is for fine-tuning. Add `format=reusable`.")
     model, data = folder.load_model(), folder.record()["data"]
-    if uint8 and (format == "reusable" or len(data["example_shape"]) != 3):
-        raise UsageError("`uint8` is for serving a model of images. Leave it out.")
+    if uint8 and (format in ("reusable", "vote") or len(data["example_shape"]) != 3):
+        raise UsageError(
+            "`uint8` is for serving a model of images, and not its vote. Leave it out."
+        )
+    if format == "vote":
+        noise = certificates.voting_noise(folder, model, None)
+        voting |= {"noise": noise, "norm": certificates.default_norm(noise), "verbose": False}
+        with refusals():
+            export_vote(model, out, class_names=data["class_names"], **voting)
+        return
     if format == "reusable":
         with folder.blaming_its_model():
             export_reusable(model, out, output_layer="features" if backbone else None)

@@ -15,11 +15,11 @@ from keras_kcm._runs.own_model import OwnModel
 from keras_kcm._runs.settings import OPTIONS, SMOOTHING, Settings
 from keras_kcm._runs.task import Task
 from keras_kcm._runs.torch_sgd import TorchSGD
-from keras_kcm.layers import KernelConvoluted, Mixup
+from keras_kcm.layers import Mixup
 from keras_kcm.models import KCM
 from keras_kcm.noise import config as noise_config
 
-# Those that the layer takes as they are. The others make its noise.
+# Those that `KCM` takes as they are. The others make its noise.
 _LAYER_OPTIONS = [
     name for name in OPTIONS if OPTIONS[name].group == SMOOTHING and not name.startswith("noise")
 ]
@@ -94,10 +94,10 @@ def wrap(
 
 
 def check_smoothing(settings: Settings) -> None:
-    """Raises if the layer would refuse these options, without building a network."""
+    """Raises if `KCM` would refuse these options, without building a network."""
     if settings.smooths:
         with refusals():
-            KernelConvoluted(keras.layers.Identity(), 1.0, **_layer_options(settings))
+            KCM(keras.layers.Identity(), 1.0, **_layer_options(settings))
 
 
 def _application(

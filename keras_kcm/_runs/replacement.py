@@ -11,11 +11,12 @@ from pathlib import Path
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
 from keras_kcm._core.progress import say
-from keras_kcm._runs import attacks, certificates, exporting, tensorboard
+from keras_kcm._runs import attacks, certificates, exporting, tensorboard, vote_attack
 from keras_kcm._runs.run_folder import RunFolder
 
 # What other commands make from a run's model, and put beside it.
 _DERIVED = (*exporting.FORMATS.values(), certificates.NUMBERS, certificates.PLOT, attacks.NUMBERS)
+_DERIVED += (certificates.PARTIAL, vote_attack.NUMBERS, vote_attack.PLOT)
 
 
 def workplace(folder: RunFolder, identity: Json) -> tuple[RunFolder, bool]:

@@ -66,7 +66,7 @@ class Settings:
     rule: str = option(
         tuple(RULES),
         TRAINING,
-        "quick's is erm, unless noise or alpha is given",
+        "with quick or consistency, only what the other options ask for",
         default="mixup+kcm",
     )
     views: bool = option(
@@ -141,7 +141,16 @@ class Settings:
         default="gaussian",
         in_python=True,
     )
-    num_samples: int = option(int, SMOOTHING, "draws per step (default: 1; tables 16)", minimum=1)
+    num_samples: int = option(
+        int, SMOOTHING, "draws per step (default: 1; tables 16; consistency 2)", minimum=1
+    )
+    consistency: float = option(
+        float,
+        SMOOTHING,
+        "the weight of the objective that trains for a certificate; try 10, with a noise of 0.25",
+        default=0.0,
+        in_python=True,
+    )
     gradient_samples: int | None = option(
         int,
         SMOOTHING,
@@ -244,8 +253,8 @@ def load_data(options: Options, stored: Json | None = None) -> Dataset:
 
 
 def default_rule(options: Options) -> str:
-    """`quick` smooths and mixes only if an option asks for it."""
-    if options.get("model") != "quick":
+    """With `quick` or `consistency`, a run smooths and mixes only if an option asks for it."""
+    if options.get("model") != "quick" and not options.get("consistency"):
         return DEFAULTS["rule"]
     asked = {OPTIONS[name].group for name in options}
     return "+".join(["mixup"] * (MIXING in asked) + ["kcm"] * (SMOOTHING in asked)) or "erm"
@@ -285,6 +294,7 @@ def resolve(
         raise UsageError("`optimizer=muon` is for the built-in convnets. Use `optimizer=adamw`.")
     sgd, is_small = optimizer == "sgd", model in ("small", "quick")
     rate = {"sgd": 0.1, "muon": 0.08}.get(optimizer, 0.005 if images or own else 0.02)
+    in_pairs = given["sampling"] == "antithetic" or given["consistency"]
     defaults: Options = {
         "model": model,
         "rule": default_rule(options),
@@ -297,7 +307,7 @@ def resolve(
         "pixel_max": "1",
         "noise": 0.01 if images else 0.1,
         "noise_units": "pixels" if "noise" in options else "normalised",
-        "num_samples": 2 if given["sampling"] == "antithetic" else 1 if images else 16,
+        "num_samples": 2 if in_pairs else 1 if images else 16,
     }
     return _checked_pad(Settings(**(defaults | recipe | options)), example_shape)
 

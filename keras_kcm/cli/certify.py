@@ -14,14 +14,16 @@ from keras_kcm.cli import parsing
 
 
 def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
-    summary = "certify L2 robustness, and plot accuracy against radius"
+    summary = "certify robustness, and plot accuracy against radius; the same command resumes"
     example = "runs/kcm --examples 500 --num-samples 10000"
     parser = parsing.command(subparsers, "certify", summary, example)
     parser.add_argument("run", metavar="RUN", help="a folder that `train` wrote")
     group = parsing.Group(parser, "settings")
     parsing.add_test_examples(group, examples=200)
     add = group.add
-    add("num_samples", int, "draws per example (default: %(default)s)", default=1000)
+    add("radius", float, "stop each example once it is settled whether this radius holds")
+    add("norm", ("1", "2"), "default: 2, or 1 for a run with uniform or Laplace noise")
+    add("num_samples", int, "draws per example (default: 1000; with --radius, up to 100000)")
     add("failure_probability", float, "per example (default: %(default)s)", default=0.001)
     add("noise", float, "a Gaussian scale in pixels (default: the run's noise)")
     add("out", str, f"for the plot and {certificates.NUMBERS} (default: RUN)", metavar="DIR")
@@ -29,7 +31,9 @@ def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
 
 
 def run(args: argparse.Namespace) -> None:
-    arguments.counts(examples=args.examples, num_samples=args.num_samples)
+    default = 1000 if args.radius is None else 100_000
+    num_samples = default if args.num_samples is None else args.num_samples
+    arguments.counts(examples=args.examples, num_samples=num_samples)
     arguments.failure_probability(args.failure_probability)
     seed = arguments.count("seed", args.seed, minimum=0)
     noise = None if args.noise is None else arguments.positive("noise", args.noise)
@@ -37,20 +41,33 @@ def run(args: argparse.Namespace) -> None:
     test = held_out_examples([folder], args.data, args.examples)
     out = Path(args.out or folder.path)
     numbers, plot = out / certificates.NUMBERS, out / certificates.PLOT
-    files.claim_json(numbers)
-    if not numbers.exists() and not outputs.is_own_figure(plot):
-        raise files.foreign(plot)
+    claim(numbers, plot)
     report = certificates.certify(
         folder,
         test,
-        noise,
-        num_samples=args.num_samples,
+        out / certificates.PARTIAL,
+        noise=noise,
+        radius=args.radius,
+        norm=args.norm and int(args.norm),
+        num_samples=num_samples,
         failure_probability=args.failure_probability,
         seed=seed,
     )
     print(format_certificates(report))
+    publish(report, numbers, plot)
+    (out / certificates.PARTIAL).unlink()
+
+
+def claim(numbers: Path, plot: Path) -> None:
+    """Raises if a file of the user's has one of these names."""
+    files.claim_json(numbers)
+    if not numbers.exists() and not outputs.is_own_figure(plot):
+        raise files.foreign(plot)
+
+
+def publish(report: files.Json, numbers: Path, plot: Path) -> None:
     if not outputs.is_own_figure(plot):
-        replacement.set_aside(RunFolder(out), [plot], verbose=True)
+        replacement.set_aside(RunFolder(plot.parent), [plot], verbose=True)
     files.write_json(numbers, report)
     outputs.write(plot, outputs.png(plots.certified_accuracy(report), dpi=130))
     say(f"The plot is {plot}.")

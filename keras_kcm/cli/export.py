@@ -17,6 +17,8 @@ def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
     add("format", exporting.FORMATS, "default: %(default)s", default="saved-model")
     add("uint8", bool, "take pixels as bytes from 0 to 255, not as floats in [0, 1]")
     add("backbone", bool, "leave out the classifier head of a reusable export")
+    add("num_samples", int, "the vote's draws per example (default: 1000)")
+    add("failure_probability", float, "the vote's, per example (default: 0.001)")
     add("out", str, "default: inside RUN", metavar="PATH")
     return parser
 
@@ -24,5 +26,7 @@ def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
 def run(args: argparse.Namespace) -> None:
     folder = RunFolder(args.run)
     out = Path(args.out or folder.path / exporting.FORMATS[args.format])
-    exporting.export(folder, args.format, out, uint8=args.uint8, backbone=args.backbone)
+    voting = {name: getattr(args, name) for name in ("num_samples", "failure_probability")}
+    voting = {name: value for name, value in voting.items() if value is not None}
+    exporting.export(folder, args.format, out, uint8=args.uint8, backbone=args.backbone, **voting)
     say(f"Exported to {out}.")

@@ -13,13 +13,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._adapters.signature import signature
 from keras_kcm._core import arguments
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.keras_internals import all_layers, saved_root
+from keras_kcm._core.staging import staged
 from keras_kcm._core.types import Specs
 from keras_kcm.export.annotations import annotate
-from keras_kcm.export.inputs import signature
-from keras_kcm.export.staging import staged
 from keras_kcm.layers.kernel_convoluted import KernelConvoluted
 
 _SUFFIXES = {"tf_saved_model": None, "litert": ".tflite", "onnx": ".onnx"}

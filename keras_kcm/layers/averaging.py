@@ -12,7 +12,13 @@ from dataclasses import dataclass
 import keras
 import tensorflow as tf
 
-from keras_kcm._core.keras_internals import ThrowawayScope, get_logits, get_mask, with_mask
+from keras_kcm._core.keras_internals import (
+    ThrowawayScope,
+    get_logits,
+    get_mask,
+    with_logits,
+    with_mask,
+)
 from keras_kcm._core.types import Tensors
 from keras_kcm.layers import probabilities
 from keras_kcm.layers.inspection import batch_norms
@@ -112,6 +118,31 @@ def average(
             mean = probabilities.averaged(mean, logits, axes(index, first))
         results[index] = with_mask(mean, get_mask(first))
     return keras.tree.pack_sequence_as(outputs, results)
+
+
+def each_draw(evaluate: Evaluate, total: int, size: int) -> Tensors:
+    """The outputs of all draws along a new first axis, from passes of up to `size` draws."""
+    passes = []
+    for start in range(1, total, size):
+        with ThrowawayScope():
+            passes.append((count := min(size, total - start), evaluate(start, count)))
+    passes.insert(0, (1, evaluate(0, 1)))
+
+    def stacked(*parts: tf.Tensor) -> tf.Tensor:
+        shape = tf.shape(parts[0])
+        rows = [
+            tf.reshape(y, tf.concat([[n], shape], 0))
+            for (n, _), y in zip(passes, parts, strict=True)
+        ]
+        return tf.ensure_shape(tf.concat(rows, 0), [total, *parts[0].shape])
+
+    def joined(*parts: tf.Tensor) -> tf.Tensor:
+        logits = list(map(get_logits, parts))
+        return (
+            stacked(*parts) if logits[0] is None else with_logits(stacked(*parts), stacked(*logits))
+        )
+
+    return keras.tree.map_structure(joined, *(outputs for _, outputs in passes))
 
 
 def _averageable(output: tf.Tensor, index: int) -> tf.Tensor:

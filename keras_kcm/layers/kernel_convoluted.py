@@ -226,7 +226,17 @@ class KernelConvoluted(SeededLayer):
         finally:
             del self._mixing.value.mix
 
-    def call(self, inputs: Tensors, training: bool | None = None, mask: Tensors = None) -> Tensors:
+    def each_draw(self, inputs: Tensors, training: bool | None = None) -> Tensors:
+        """What a call averages: each output with the shape `(draws, batch, ...)`, without masks."""
+        return self(inputs, training=training, average=False)
+
+    def call(
+        self,
+        inputs: Tensors,
+        training: bool | None = None,
+        mask: Tensors = None,
+        average: bool = True,
+    ) -> Tensors:
         placed, training = self.placement, bool(training)
         network, flat = placed.network, keras.tree.flatten(inputs)
         masks = [None] * len(flat) if mask is None else keras.tree.flatten(mask)
@@ -237,7 +247,8 @@ class KernelConvoluted(SeededLayer):
         flat = placed.as_quantities(keras.tree.flatten(inputs))
         inputs = keras.tree.pack_sequence_as(inputs, flat)
         if not any(placed.noises):
-            return network(inputs, training=training)
+            run = functools.partial(network, inputs, training=training)
+            return run() if average else averaging.each_draw(lambda *_: run(), 1, 1)
 
         total = self.num_samples if training else self.inference_draws
         survey = placed.survey(inputs, training)
@@ -247,7 +258,7 @@ class KernelConvoluted(SeededLayer):
             training=training,
             stackable=stacking.can_stack(flat) and inspection.treats_rows_alone(network, training),
             total=total,
-            with_gradient=(self.gradient_samples or total) if training else total,
+            with_gradient=(self.gradient_samples or total) if training and average else total,
             chunk_size=self.chunk_size,
         )
         sources = self._draws(flat, training, total, max(part.size for part in passes))
@@ -258,8 +269,11 @@ class KernelConvoluted(SeededLayer):
             return network(keras.tree.pack_sequence_as(inputs, stacked), training=training)
 
         with precision.in_float32(survey.in_float32):
-            outputs = averaging.average(evaluate, passes, survey.class_axes)
-        check_outputs(self._parts, outputs)
+            if average:
+                outputs = averaging.average(evaluate, passes, survey.class_axes)
+                check_outputs(self._parts, outputs)
+            else:
+                outputs = averaging.each_draw(evaluate, total, max(passes[0].size, 1))
         return precision.restore(outputs, survey.output_dtypes) if survey.in_float32 else outputs
 
     def _check_repeatable(self, survey: Survey, total: int, training: bool) -> None:
@@ -304,8 +318,10 @@ class KernelConvoluted(SeededLayer):
         return list(map(list, map(draws, range(len(flat)), self.placement.noises, flat)))
 
     def compute_output_spec(
-        self, inputs: Specs, training: bool | None = None, mask: Specs = None
+        self, inputs: Specs, training: bool | None = None, mask: Specs = None, average: bool = True
     ) -> Specs:
+        if not average:
+            raise TypeError("`each_draw` takes real tensors. Call it in a layer's `call`.")
         if not self.built:
             return self(inputs)
         return self.placement.output_spec(inputs)

@@ -16,9 +16,11 @@ from keras_kcm.layers import KernelConvoluted, Mixup, inspection
 from keras_kcm.layers.kernel_convoluted import OPTIONS
 from keras_kcm.layers.reusable import as_layer
 from keras_kcm.models import replicas, weights_files
+from keras_kcm.models.consistency import consistency_objective, consistency_weight, only_output
 from keras_kcm.models.mixed_objective import MixedBatch
 from keras_kcm.noise import config as noise_config
 
+_CONSTANT = ("base", "noise", "smoothed", "mixup", "consistency")
 _MODEL_OPTIONS = ("name", "trainable", "dtype")
 
 
@@ -29,7 +31,7 @@ class KCM(keras_internals.Trainer):
     A training step mixes the batch, averages `base` over `num_samples` noisy copies of it, and
     descends the compiled loss. `evaluate` and `predict` average too, but never mix. Training
     metrics are scored against each example's own label, which is the dominant one. As noise and
-    lambda go to 0, it trains and predicts as `base` does, for every N.
+    lambda go to 0, without `consistency`, it trains and predicts as `base` does, for every N.
 
     >>> base = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
     >>> model = KCM(base, noise=0.01, num_samples=5, mixup=1.0)
@@ -42,6 +44,9 @@ class KCM(keras_internals.Trainer):
         num_samples: N, the draws averaged in training.
         mixup: Mixup's alpha, a `kcm.layers.Mixup` or `CutMix`, or None. A discrete input beside
             continuous ones takes its partner's value with probability lambda.
+        consistency: The weight of Jeong and Shin's objective, which trains a classifier for a
+            certificate: the mean of each draw's own loss, plus a penalty on their disagreement.
+            10 to 20 suits a noise of 0.25. It needs `num_samples` of 2 or more, and cross-entropy.
         **layer_options: The other arguments of `kcm.layers.KernelConvoluted`, and `name`. `seed`
             also seeds a Mixup given as a number, and `at` also moves the mixing to that layer.
 
@@ -58,6 +63,8 @@ class KCM(keras_internals.Trainer):
         noise: Any = None,
         num_samples: int = 1,
         mixup: float | Mixup | None = None,
+        *,
+        consistency: float | None = None,
         **layer_options: Any,
     ) -> None:
         base = as_layer(base)
@@ -72,6 +79,7 @@ class KCM(keras_internals.Trainer):
             seed = None if self.smoothed.seed is None else self.smoothed.seed + 1
             mixup = Mixup(alpha, seed=seed, name="mixup") if alpha else None
         self.mixup: Mixup | None = mixup
+        self.consistency = consistency_weight(consistency, self.smoothed)
         self._symbolic = _Symbolic()
         declared = inspection.declared_inputs(base)
         if declared is not None and self.smoothed.can_build_for(declared):
@@ -79,7 +87,7 @@ class KCM(keras_internals.Trainer):
 
     def __setattr__(self, name: str, value: object) -> None:
         is_option = name in OPTIONS and type(self) is KCM  # A subclass may have its own `seed`.
-        if is_option or (name in ("base", "noise", "smoothed", "mixup") and hasattr(self, name)):
+        if is_option or (name in _CONSTANT and hasattr(self, name)):
             raise AttributeError(
                 f"`{name}` cannot change once a KCM is made. Wrap the same base again: its weights "
                 "are shared. To end mixing, set `model.mixup.probability = 0`."
@@ -141,6 +149,8 @@ class KCM(keras_internals.Trainer):
     def build(self, input_shape: Shapes) -> None:
         if not self.smoothed.built:
             self.smoothed.build(input_shape)
+        if self.consistency and inspection.declared_inputs(self.base) is not None:
+            only_output(self.base.outputs, rank=2)
         if self.mixup is None:
             return
         placed = self.smoothed.placement
@@ -153,12 +163,17 @@ class KCM(keras_internals.Trainer):
         self.mixup.check_inputs(placed.continuous(placed.specs))
 
     def call(self, inputs: Tensors, training: bool | None = None, mask: Tensors = None) -> Tensors:
-        mixes = training and self.trainable and self.mixup is not None
-        if mixes and keras_internals.is_trained_within_another(self):
+        option = "mixup" if self.mixup is not None else "consistency" if self.consistency else None
+        if (
+            option
+            and training
+            and self.trainable
+            and keras_internals.is_trained_within_another(self)
+        ):
             raise ValueError(
-                f"'{self.name}' has `mixup`, which needs the labels, and the model around it does "
-                "not pass them on. Nest its `.smoothed` layer instead, and to mix, wrap the outer "
-                "model in `kcm.KCM(outer, mixup=...)`."
+                f"'{self.name}' has `{option}`, which needs the labels, and the model around it "
+                "does not pass them on. Nest its `.smoothed` layer instead, or wrap the outer "
+                f"model in `kcm.KCM(outer, {option}=...)`."
             )
         return self.smoothed(inputs, training=training, mask=mask)
 
@@ -173,7 +188,7 @@ class KCM(keras_internals.Trainer):
     def train_step(self, data: Tensors) -> dict[str, tf.Tensor]:
         self._refuse_overrides("train_step", "compute_loss", "compute_metrics")
         x, y, sample_weight = self._unpack(data)
-        if self.mixup is not None and not self.built:
+        if (self.mixup is not None or self.consistency) and not self.built:
             self.build(keras.tree.map_structure(lambda p: None if p is None else tuple(p.shape), x))
         rows = tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
         replica = replicas.ReplicaShare(rows)
@@ -183,13 +198,18 @@ class KCM(keras_internals.Trainer):
                 mixing.enter_context(self.smoothed.mixing(batch.inputs))
             elif batch is not None:
                 x = batch.inputs(x)
-            y_pred = self(x, training=True)
+            y_pred, draws = self._training_outputs(x)
             labels, weight = y, sample_weight
+            interceptor: keras_internals.LossInterceptor | None = None
             if batch is not None and y is not None:
                 if isinstance(weight, dict) and isinstance(y_pred, list | tuple):
                     weight = [weight.get(name) for name in self.output_names]
                 labels, weight = batch.stand_ins(y, y_pred, weight, self.loss is not None)
-                mixing.enter_context(keras_internals.intercepting_losses(self, batch.loss))
+                interceptor = batch.loss
+            if self.consistency:
+                interceptor = consistency_objective(draws, self.consistency, interceptor)
+            if interceptor:
+                mixing.enter_context(keras_internals.intercepting_losses(self, interceptor))
             loss = self.objective(x, labels, y_pred, weight)
             self._track_loss(replica.zero_if_empty(loss) * replica.replicas, rows)
             losses = keras_internals.compiled_losses(self)
@@ -205,6 +225,19 @@ class KCM(keras_internals.Trainer):
             warnings.warn("The model has no trainable weights.", stacklevel=1)
         replica.pool_statistics(inspection.batch_norms(self.base))
         return replicas.reducible(self.compute_metrics(x, y, y_pred, sample_weight))
+
+    def _training_outputs(self, x: Tensors) -> tuple[Tensors, tf.Tensor | None]:
+        """The averaged outputs and, for `consistency`, those of each draw."""
+        if not self.consistency:
+            return self(x, training=True), None
+        if self.loss is None or type(self).call is not KCM.call:
+            raise ValueError(
+                "`consistency` applies the compiled loss to each draw of the base. Give `compile` "
+                "a loss, and move what a subclass does in `call` into the base."
+            )
+        draws = self.smoothed.each_draw(x, training=True)
+        mean = keras.tree.map_structure(lambda y: tf.reduce_mean(y, 0), draws)
+        return mean, only_output(draws, rank=3)
 
     def test_step(self, data: Tensors) -> dict[str, tf.Tensor]:
         self._refuse_overrides("test_step", "compute_loss", "compute_metrics")
@@ -276,6 +309,7 @@ class KCM(keras_internals.Trainer):
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
             "base": keras.saving.serialize_keras_object(self.base),
             "mixup": keras.saving.serialize_keras_object(self.mixup),
+            "consistency": self.consistency,
             **self.smoothed.options(),
         }
 

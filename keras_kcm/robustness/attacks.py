@@ -12,8 +12,9 @@ from keras_kcm._core import arguments
 from keras_kcm._core.graphs import compiled
 from keras_kcm._core.progress import progress
 from keras_kcm.robustness.budget import Budget
+from keras_kcm.robustness.voting import Voter
 
-_EOT_SAMPLES = 8
+_EOT_SAMPLES, _VOTE_SAMPLES = 8, 32
 
 
 def fgsm(
@@ -85,6 +86,8 @@ def pgd(
     clip: Any = None,
     restarts: int = 1,
     random_start: bool = True,
+    vote: bool = False,
+    noise: Any = None,
     eot_samples: int | None = None,
     batch_size: int = 128,
     from_logits: bool | None = None,
@@ -117,9 +120,13 @@ def pgd(
         restarts: The number of runs. Later runs skip examples that are already misclassified,
             unless the model is random.
         random_start: Start each run from a uniform draw from the ball, rather than from `x`.
+        vote: Attack the majority vote that `certify` speaks of, through the mean of the base's
+            softmax over fresh draws (Salman et al. 2019). Score the result with `predict`.
+        noise: That of the vote, as for `certify`.
         eot_samples: Calls of a random model over which each gradient is averaged (expectation over
-            transformation). Default: 8. A deterministic model is always called once.
-        batch_size: Examples attacked at a time.
+            transformation). Default: 8, and for the vote 32 draws. A deterministic model is always
+            called once.
+        batch_size: Examples attacked at a time; for the vote, noisy copies.
         from_logits: Whether the model returns logits. Default: read from Keras, or from outputs
             that leave no doubt.
         output: The key or index of the output to attack, if there are several.
@@ -129,10 +136,21 @@ def pgd(
     Returns:
         An array shaped like `x`: float64 if `x` is, otherwise float32.
     """
+    default = _VOTE_SAMPLES if vote else _EOT_SAMPLES
+    draws = arguments.count("eot_samples", default if eot_samples is None else eot_samples)
+    if vote:
+        voter = Voter(
+            model, x, noise, None, batch_size=batch_size, from_logits=from_logits, output=output
+        )
+        with voter.predictor.running(np.random.default_rng(seed)):
+            voter.predictor.require_gradients(voter.predictor.examples.rows[:batch_size])
+        model, output, from_logits = voter.soft_vote(draws), None, True
+        draws, batch_size = 1, max(batch_size // draws, 1)
+    elif noise is not None:
+        raise ValueError("`noise` is that of the vote. Add `vote=True`, or leave it out.")
     predictor = Predictor(model, x, output, from_logits)
     budget = Budget(predictor.examples, epsilon, norm, clip)
     step = _step(predictor, step_size, 2.5 * budget.epsilon, steps)
-    draws = _EOT_SAMPLES if eot_samples is None else eot_samples
     method = _Method("PGD", steps, step, draws, restarts, random_start, keep_best=True)
     return _attack(predictor, y, budget, method, batch_size, seed, verbose)
 

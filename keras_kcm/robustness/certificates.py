@@ -1,33 +1,29 @@
-"""L2 certificates for the majority vote under Gaussian noise (Cohen, Rosenfeld and Kolter 2019)."""
+"""Certificates for the majority vote under noise (Cohen, Rosenfeld and Kolter 2019)."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from scipy import special
 from tqdm.auto import tqdm
 
 from keras_kcm._adapters.labels import class_indices
-from keras_kcm._adapters.predictor import Predictor
 from keras_kcm._core import arguments
-from keras_kcm._core.graphs import compiled
+from keras_kcm._core.errors import UsageError
 from keras_kcm._core.progress import progress
-from keras_kcm.layers.unwrap import base_and_input_noise
-from keras_kcm.noise import Gaussian
-from keras_kcm.noise.adapter import normal_scale
-from keras_kcm.noise.config import as_additive
+from keras_kcm.robustness import radii as bounds
+from keras_kcm.robustness.voting import ABSTAIN, Voter
 
-_ABSTAIN = -1
-_VALUES_PER_BATCH = 2**19
-_BATCHES_PER_CALL = 32
+# Between two looks at its votes, an example draws this many, or this share of those so far.
+_LEAST_DRAWS, _GROWTH = 16, 1 / 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Certificate:
     """What `certify` proves about each example.
 
-    The claim is about the majority vote `g(x) = argmax_c P(base(x + u) = c)` under Gaussian `u`,
+    The claim is about the majority vote `g(x) = argmax_c P(base(x + u) = c)` under the noise `u`,
     not about the averaged outputs that a `KCM` serves: `g(z)` is `labels[i]` for every `z` nearer
     than `radii[i]` to `x[i]`. Each example's claim fails with probability at most
     `failure_probability`.
@@ -36,23 +32,25 @@ class Certificate:
         labels: Shape `(n,)`; -1 where the procedure abstains.
         radii: Shape `(n,)`, in the units of `x`; 0 where it abstains.
         votes: Shape `(n,)`: the estimation draws that voted for the selected class.
-        num_samples: Estimation draws for each example.
+        draws: Shape `(n,)`: the estimation draws that each example took.
+        num_samples: The most that it could take.
         num_classes: The number of classes that could be voted for.
         failure_probability: One minus the confidence.
-        scale: The standard deviation behind the radii: the smallest, if features differ.
-        norm: Always `"l2"`.
+        scale: That of the noise behind the radii: the smallest, if features differ.
+        norm: `"l2"` or `"l1"`.
         classifier: What is certified, in words.
     """
 
     labels: np.ndarray
     radii: np.ndarray
     votes: np.ndarray
+    draws: np.ndarray
     num_samples: int
     num_classes: int
     failure_probability: float
     scale: float
-    norm: str = "l2"
-    classifier: str = "majority vote under Gaussian noise, not the averaged outputs"
+    norm: str
+    classifier: str
 
     def accuracy(self, y: Any, radius: Any = 0.0) -> Any:
         """The share of examples certified as `y` to at least `radius`; abstaining is an error.
@@ -62,26 +60,10 @@ class Certificate:
         correct = self.labels == class_indices(y, len(self.labels), self.num_classes)
         return np.mean(correct & (self.radii >= np.asarray(radius)[..., None]), axis=-1)
 
-
-def certified_radius(
-    votes: Any, num_samples: int, scale: float, failure_probability: float = 0.001
-) -> Any:
-    """`scale * inverse_normal_cdf(p)`, where `p` is the Clopper-Pearson bound on the vote share.
-
-    `p` is the one-sided lower bound. The radius is 0 unless it exceeds 1/2.
-
-    >>> certified_radius([1000, 990, 510], 1000, scale=0.25).round(5).tolist()
-    [0.61582, 0.4945, 0.0]
-    """
-    arguments.counts(num_samples=num_samples)
-    arguments.failure_probability(failure_probability)
-    votes = np.asarray(votes, np.float64)
-    if not ((votes >= 0) & (votes <= num_samples)).all():
-        raise ValueError(f"`votes` must be counts from 0 to {num_samples}, got {votes}.")
-    if not 0 < scale < np.inf:
-        raise ValueError(f"`scale` must be a positive standard deviation, got {scale!r}.")
-    bound = special.betaincinv(votes, num_samples - votes + 1, failure_probability)
-    return scale * special.ndtri(np.maximum(np.where(votes > 0, bound, 0), 0.5))
+    def average_radius(self, y: Any) -> float:
+        """The average certified radius (ACR): the mean of `radii`, with 0 for each error."""
+        correct = self.labels == class_indices(y, len(self.labels), self.num_classes)
+        return float(np.mean(correct * self.radii))
 
 
 def certify(
@@ -89,6 +71,8 @@ def certify(
     x: Any,
     *,
     noise: Any = None,
+    radius: float | None = None,
+    norm: int = 2,
     num_samples: int = 100_000,
     selection_samples: int = 100,
     failure_probability: float = 0.001,
@@ -98,19 +82,23 @@ def certify(
     seed: int | None = None,
     verbose: bool = True,
 ) -> Certificate:
-    """Certifies the majority vote of a classifier under Gaussian noise, in the L2 norm.
+    """Certifies the majority vote of a classifier under noise.
 
     One set of draws selects a class and an independent set bounds its share of the vote, which
-    gives `certified_radius`. Votes are counted in the graph, so memory does not grow with
+    gives a radius. Votes are counted in the graph, so memory does not grow with
     `num_samples`. The noisy inputs are not clipped.
 
     Args:
         model: A classifier, as `pgd` takes it. Of a `KCM` or a `KernelConvoluted`, the base is
             what votes.
         x: One array of shape `(n, ...)`.
-        noise: A standard deviation in the units of `x`, a `Gaussian` or a centred TFP `Normal`.
-            Default: the model's own. If features have different scales, the radius is that of the
-            largest ball inside the certified ellipsoid.
+        noise: A standard deviation in the units of `x`, a `Gaussian` or a centred TFP `Normal`;
+            for `norm=1` also a `Uniform` or a `Laplace`. Default: the model's own. If features
+            have different scales, the radius follows from the smallest.
+        radius: Stop each example as soon as it is settled whether this radius holds, by a test
+            that is valid at any stopping time. `num_samples` is then the cap. The radii are still
+            true, and at least `radius` where it holds, but smaller than more draws would give.
+        norm: 2 or 1.
         num_samples: Estimation draws for each example. They cap the radius: at 3.8 standard
             deviations for 100,000 and 2.5 for 1,000, with the default `failure_probability`.
         selection_samples: Draws for each example that select its class.
@@ -123,24 +111,74 @@ def certify(
     """
     arguments.counts(num_samples=num_samples, selection_samples=selection_samples)
     arguments.failure_probability(failure_probability)
-    (selection, counts), scale = _vote(
-        model,
-        x,
-        noise,
-        [selection_samples, num_samples],
-        batch_size,
-        from_logits,
-        output,
-        seed,
-        verbose,
+    voter = Voter(
+        model, x, noise, norm, batch_size=batch_size, from_logits=from_logits, output=output
     )
-    selected = selection.argmax(axis=1)
-    votes = counts[np.arange(len(counts)), selected]
-    radii = certified_radius(votes, num_samples, scale, failure_probability)
-    labels = np.where(radii > 0, selected, _ABSTAIN)
+    smoothing, rng = voter.smoothing, np.random.default_rng(seed)
+    if radius is not None:
+        _check_radius(radius, smoothing, num_samples, failure_probability)
+    count = len(voter.predictor.examples)
+    total = count * (selection_samples + num_samples) if radius is None else None
+    with voter.predictor.running(rng), progress(total, "Votes", " draws", verbose) as bar:
+        selected = voter.count(selection_samples, rng, bar).argmax(axis=1)
+        if radius is None:
+            draws = np.full(count, num_samples)
+            votes = voter.count(draws, rng, bar)[np.arange(count), selected]
+            shares = bounds.clopper_pearson(votes, draws, failure_probability)
+        else:
+            test = _Test(smoothing.share(radius), failure_probability, num_samples)
+            votes, draws = test.settle(voter, selected, rng, bar)
+            shares = bounds.anytime_bound(votes, draws, failure_probability)
+        num_classes = voter.predictor.num_classes
+    radii, family = smoothing.radius(shares), smoothing.family.__name__
     return Certificate(
-        labels, radii, votes, num_samples, counts.shape[1], failure_probability, scale
+        labels=np.where(radii > 0, selected, ABSTAIN),
+        radii=radii,
+        votes=votes,
+        draws=draws,
+        num_samples=num_samples,
+        num_classes=num_classes,
+        failure_probability=failure_probability,
+        scale=smoothing.scale,
+        norm=bounds.norm_name(norm),
+        classifier=f"majority vote under {family} noise, not the averaged outputs",
     )
+
+
+def _check_radius(radius: float, smoothing: bounds.Smoothing, cap: int, level: float) -> None:
+    limit = float(smoothing.radius(bounds.anytime_bound(cap, cap, level)))
+    if arguments.number("radius", radius) >= limit:
+        raise UsageError(
+            f"`radius` is {radius:g}, but even {cap:,} unanimous draws settle no more than "
+            f"{limit:.3g}. Lower it, raise `num_samples`, or use more noise."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Test:
+    """Whether a class's share is above or below `threshold`."""
+
+    threshold: float
+    failure_probability: float
+    cap: int
+
+    def settle(
+        self, voter: Voter, selected: np.ndarray, rng: np.random.Generator, bar: tqdm
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The votes for the selected classes, and the draws that they took."""
+        votes, draws = np.zeros((2, len(selected)), np.int64)
+        is_open = np.ones(len(selected), bool)
+        while is_open.any():
+            wanted = is_open * np.maximum(_LEAST_DRAWS, _GROWTH * draws).astype(np.int64)
+            # What would leave the last pass short is shared out.
+            spare, count = -int(wanted.sum()) % voter.batch_size, int(is_open.sum())
+            wanted[is_open] += spare // count + (np.arange(count) < spare % count)
+            wanted = np.minimum(wanted, self.cap - draws)
+            votes += voter.count(wanted, rng, bar)[np.arange(len(selected)), selected]
+            draws += wanted
+            wealth = bounds.log_wealth(votes, draws, self.threshold)
+            is_open = (wealth <= -math.log(self.failure_probability)) & (draws < self.cap)
+        return votes, draws
 
 
 def predict(
@@ -164,106 +202,12 @@ def predict(
     """
     arguments.counts(num_samples=num_samples)
     arguments.failure_probability(failure_probability)
-    (counts,), _ = _vote(
-        model, x, noise, [num_samples], batch_size, from_logits, output, seed, verbose
+    voter = Voter(
+        model, x, noise, None, batch_size=batch_size, from_logits=from_logits, output=output
     )
+    rng, total = np.random.default_rng(seed), len(voter.predictor.examples) * num_samples
+    with voter.predictor.running(rng), progress(total, "Votes", " draws", verbose) as bar:
+        counts = voter.count(num_samples, rng, bar)
     second, first = np.sort(counts, axis=1)[:, -2:].T
     p_value = 2 * special.betainc(first, second + 1, 0.5)
-    return np.where(p_value <= failure_probability, counts.argmax(axis=1), _ABSTAIN)
-
-
-def _vote(
-    model: Any,
-    x: Any,
-    noise: Any,
-    rounds: list[int],
-    batch_size: int | None,
-    from_logits: bool | None,
-    output: str | int | None,
-    seed: int | None,
-    verbose: bool,
-) -> tuple[list[np.ndarray], float]:
-    """The votes `(n, classes)` of independent rounds of draws, and the smallest noise scale."""
-    model, noise = base_and_input_noise(model, noise)
-    scale = _gaussian_scale(noise)
-    predictor = Predictor(model, x, output, from_logits)
-    examples, rng = predictor.examples, np.random.default_rng(seed)
-    if len(examples.shapes) > 1:
-        raise ValueError("A certificate covers one input array. Join the inputs into one.")
-    predictor.require_quantities()
-    scale = examples.per_feature([scale], "noise")
-    if batch_size is None:
-        batch_size = int(np.clip(_VALUES_PER_BATCH // len(scale), 16, 8192))
-    arguments.counts(batch_size=batch_size)
-    total = len(examples) * sum(rounds)
-    with predictor.running(rng), progress(total, "Votes", " draws", verbose) as bar:
-        counter = _Counter(predictor, scale, batch_size)
-        counts = [counter(draws, int(rng.integers(2**63)), bar) for draws in rounds]
-    return counts, float(scale.min())
-
-
-def _gaussian_scale(noise: Any) -> np.ndarray:
-    noise = noise if isinstance(noise, (dict, list)) else as_additive(noise, "A certificate")
-    if noise is None:
-        raise ValueError(
-            "A certificate needs noise, and the model has none of its own. Pass `noise=`, the "
-            "standard deviation that the model was trained with, in the units of `x`."
-        )
-    given = noise.scale if type(noise) is Gaussian else normal_scale(noise)
-    if given is None:
-        raise ValueError(
-            f"The certificate holds for centred Gaussian noise only, got {noise!r}. To certify "
-            "the same network under Gaussian noise, pass its standard deviation as `noise=`."
-        )
-    scale = np.asarray(given, np.float64)
-    if not (scale > 0).all():
-        raise ValueError("A feature without noise has no certificate. Give each a positive scale.")
-    return scale
-
-
-class _Counter:
-    """Counts votes in a graph loop.
-
-    The draws of all examples form one sequence, cut into batches regardless of where an example
-    ends, so that every pass is full however few draws there are.
-    """
-
-    def __init__(self, predictor: Predictor, scale: np.ndarray, batch_size: int) -> None:
-        self._predictor, self._scale, self._batch_size = predictor, scale, batch_size
-        number = tf.TensorSpec((), tf.int64)
-        self._count = compiled(self._count_span, predictor.spec, number, number, number, number)
-
-    def __call__(self, draws: int, key: int, bar: tqdm) -> np.ndarray:
-        rows = self._predictor.examples.rows
-        counts = np.zeros((len(rows), self._predictor.num_classes), np.int64)
-        total, span = len(rows) * draws, _BATCHES_PER_CALL * self._batch_size
-        for start in range(0, total, span):
-            stop = min(start + span, total)
-            covered = slice(start // draws, (stop - 1) // draws + 1)
-            numbers = (tf.constant(number, tf.int64) for number in (start, stop, draws, key))
-            votes = self._count(self._predictor.tensor(rows[covered]), *numbers).numpy()
-            if votes.sum() != stop - start:
-                raise ValueError("The model returned NaN on a noisy input. Check its weights.")
-            counts[covered] += votes
-            bar.update(stop - start)
-        return counts
-
-    def _count_span(
-        self, rows: tf.Tensor, start: tf.Tensor, stop: tf.Tensor, draws: tf.Tensor, key: tf.Tensor
-    ) -> tf.Tensor:
-        predictor = self._predictor
-        scale = predictor.tensor(self._scale)
-
-        def add_batch(first: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            last = tf.minimum(first + self._batch_size, stop)
-            owners = tf.range(first, last) // draws - start // draws
-            clean = tf.gather(rows, owners)
-            unit = tf.random.stateless_normal(tf.shape(clean), [key, first], dtype=rows.dtype)
-            outputs = predictor.outputs(predictor.examples.split(clean + scale * unit))
-            votes = tf.one_hot(predictor.classes(outputs), predictor.num_classes, dtype=tf.int64)
-            return last, tf.tensor_scatter_nd_add(counts, owners[:, None], votes)
-
-        counts = tf.zeros((tf.shape(rows)[0], predictor.num_classes), tf.int64)
-        return tf.while_loop(
-            lambda first, _: first < stop, add_batch, (start, counts), parallel_iterations=2
-        )[1]
+    return np.where(p_value <= failure_probability, counts.argmax(axis=1), ABSTAIN)

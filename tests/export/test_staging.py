@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from keras_kcm.export.staging import staged
+from keras_kcm._core.staging import staged
 
 
 def write(folder, **files):

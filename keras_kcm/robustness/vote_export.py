@@ -1,0 +1,122 @@
+"""The certified classifier as a SavedModel."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_kcm._adapters.signature import signature
+from keras_kcm._core import arguments
+from keras_kcm._core.errors import UsageError
+from keras_kcm._core.staging import staged
+from keras_kcm._core.types import Specs
+from keras_kcm.layers.unwrap import base_and_noise
+from keras_kcm.robustness.radii import clopper_pearson
+from keras_kcm.robustness.voting import ABSTAIN, Voter
+
+_MAX_SAMPLES = 1_000_000  # The export holds a radius for each number of votes.
+
+
+def export_vote(
+    model: keras.Model,
+    path: str | os.PathLike[str],
+    num_samples: int = 1000,
+    *,
+    noise: Any = None,
+    norm: int = 2,
+    selection_samples: int = 100,
+    failure_probability: float = 0.001,
+    batch_size: int | None = None,
+    input_signature: Specs = None,
+    class_names: Sequence[str] | None = None,
+    from_logits: bool | None = None,
+    output: str | int | None = None,
+    verbose: bool = True,
+) -> None:
+    """Writes `certify` as a SavedModel that needs only TensorFlow.
+
+    Its `serving_default` takes a batch of floats and returns `label`, an int64 that is -1 where it
+    abstains, and `radius`. It also abstains on an input with NaN or infinity. The noise is fresh at
+    every call and in every process, whatever seeds are set, since noise that is known can be
+    attacked. Memory depends on `batch_size`, and not on `num_samples`.
+
+    Args:
+        model: A built Keras classifier. Of a `KCM`, the base is what votes.
+        path: A local folder. Nothing but an earlier export is replaced.
+        num_samples: Estimation draws for each example, up to a million.
+        input_signature: A `tf.TensorSpec` with the shape of a batch. Default: the model's input.
+        class_names: One for each class. The result then has `class_name` too, empty for -1.
+        verbose: Print one line when done.
+
+    The other arguments are those of `certify`.
+    """
+    arguments.count("num_samples", num_samples, maximum=_MAX_SAMPLES)
+    arguments.counts(selection_samples=selection_samples)
+    arguments.failure_probability(failure_probability)
+    (nested, *_) = specs = signature(model, input_signature)
+    flat = tf.nest.flatten(specs)
+    if len(flat) != 1 or not flat[0].shape[1:].is_fully_defined():
+        raise UsageError(
+            f"The vote takes one input of a known shape, but the model takes {flat}. Join several "
+            "into one, and state the shape in `input_signature`."
+        )
+    probe = tf.nest.map_structure(lambda spec: np.zeros((2, *spec.shape[1:]), "float32"), nested)
+    options: dict[str, Any] = {
+        "batch_size": batch_size,
+        "from_logits": from_logits,
+        "output": output,
+    }
+    voter = Voter(model, probe, noise, norm, **options)
+    bounds = clopper_pearson(np.arange(num_samples + 1), num_samples, failure_probability)
+    # Rounding to float32 must not enlarge a radius.
+    radii = np.nextafter(voter.smoothing.radius(bounds).astype("float32"), np.float32(0))
+    with voter.predictor.running(np.random.default_rng(0)):
+        if voter.predictor.is_random:
+            raise UsageError(
+                f"'{base_and_noise(model)[0].name}' draws random numbers at inference, from a seed "
+                "that would be stored and so be known. Export a deterministic base."
+            )
+        names = _checked_names(class_names, voter.predictor.num_classes)
+        spec = tf.TensorSpec((None, *flat[0].shape[1:]), voter.predictor.dtype, flat[0].name or "x")
+        root = tf.Module()
+        root.serve = _serving(voter, spec, selection_samples, radii, names)
+        traced = root.serve.get_concrete_function()
+    root.weights = list(traced.variables)
+    with staged(path) as scratch:
+        tf.saved_model.save(root, str(scratch), {"serving_default": traced})
+        tf.saved_model.load(str(scratch))
+    if verbose:
+        print(f"Exported the vote of '{model.name}' to '{path}'.")
+
+
+def _checked_names(class_names: Sequence[str] | None, count: int) -> list[str]:
+    if class_names is None:
+        return []
+    if isinstance(class_names, str) or len(class_names) != count:
+        raise UsageError(f"`class_names` must name the {count} classes, got {class_names!r}.")
+    return list(map(str, class_names))
+
+
+def _serving(
+    voter: Voter, spec: tf.TensorSpec, selection_samples: int, radii: np.ndarray, names: list[str]
+) -> Any:
+    def serve(x: tf.Tensor) -> dict[str, tf.Tensor]:
+        # Other shapes could otherwise be cut into rows that are no one's examples.
+        rows = tf.reshape(tf.ensure_shape(x, spec.shape), [-1, voter.predictor.spec.shape[1]])
+
+        def votes(draws: int) -> tf.Tensor:
+            # The one random operation that no seed reaches.
+            seed = tf.raw_ops.NonDeterministicInts(shape=[2], dtype=tf.int32)
+            return voter.tally(rows, draws * (1 + tf.range(tf.shape(rows, tf.int64)[0])), seed)
+
+        selected = tf.argmax(votes(selection_samples), 1)
+        radius = tf.gather(radii, tf.gather(votes(len(radii) - 1), selected, batch_dims=1))
+        radius = tf.where(tf.reduce_all(tf.math.is_finite(rows), 1), radius, 0.0)
+        label = tf.where(radius > 0, selected, np.int64(ABSTAIN))
+        named = {"class_name": tf.gather(["", *names], label + 1)} if names else {}
+        return {"label": label, "radius": radius, **named}
+
+    return tf.function(serve, input_signature=[spec], autograph=False)
