@@ -26,7 +26,8 @@ def voting_noise(folder: RunFolder, model: keras.Model, scale: float | None) -> 
     additive = [part for part in model.noise.parts if part.additive] if model.noise else []
     if scale is None and len(additive) != 1:
         raise UsageError(
-            f"{folder.path} was trained without Gaussian noise. Give a Gaussian scale as `noise`."
+            f"{folder.path} was trained without noise, so its vote would be a poor classifier. "
+            "Train with large `noise`; `keras-kcm certify` also takes one of its own."
         )
     return additive[0] if scale is None else Gaussian(scale)
 

@@ -294,6 +294,12 @@ def resolve(
         raise UsageError("`optimizer=muon` is for the built-in convnets. Use `optimizer=adamw`.")
     sgd, is_small = optimizer == "sgd", model in ("small", "quick")
     rate = {"sgd": 0.1, "muon": 0.08}.get(optimizer, 0.005 if images or own else 0.02)
+    if (
+        given["consistency"]
+        and "noise" not in options
+        and options.get("rule") in (None, "kcm", "mixup+kcm")
+    ):
+        raise UsageError("`consistency` is for large noise. Give that too, such as `noise=0.25`.")
     in_pairs = given["sampling"] == "antithetic" or given["consistency"]
     defaults: Options = {
         "model": model,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_kcm import robustness
-from keras_kcm._core.errors import refusals
+from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._core.types import Config
 from keras_kcm._data.dataset import Split
@@ -28,6 +28,8 @@ def attack(
     """An example is lost once the vote is shown to be another class; abstaining shows nothing."""
     model, x = folder.load_model(), test.inputs()
     voting: Config = {"noise": certificates.voting_noise(folder, model, None), "seed": seed}
+    if certificates.default_norm(voting["noise"]) != 2:
+        raise UsageError(f"The attack is in L2, and the noise of {folder.path} certifies L1 alone.")
     with refusals():
         proved = robustness.certify(model, x, num_samples=num_samples, **voting)
     radii = sorted(set(radii or [proved.scale * multiple for multiple in (0.5, 1, 2, 3)]))

@@ -54,8 +54,17 @@ def run(args: argparse.Namespace) -> None:
         seed=seed,
     )
     print(format_certificates(report))
+    if numbers.exists() and _draws(files.read_versioned(numbers)) > 2 * _draws(report):
+        replacement.set_aside(RunFolder(out), list(filter(Path.exists, (numbers, plot))), True)
     publish(report, numbers, plot)
     (out / certificates.PARTIAL).unlink()
+
+
+def _draws(report: files.Json) -> int:
+    """What it cost, so that a quick look does not replace a long job."""
+    return sum(
+        report.get("draws") or [report.get("num_samples", 0)] * len(report.get("labels", ()))
+    )
 
 
 def claim(numbers: Path, plot: Path) -> None:

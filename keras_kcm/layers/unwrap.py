@@ -22,6 +22,11 @@ def base_and_noise(model: Any, noise: Any = None) -> tuple[Any, Any]:
 def base_and_input_noise(model: Any, noise: Any = None) -> tuple[Any, Any]:
     """The same, for a claim that holds only if the noise is on the input."""
     layer = smoothing_layer(model)
+    if layer is not None and not type(model).call.__module__.startswith("keras_kcm."):
+        raise ValueError(
+            f"'{model.name}' has a `call` of its own, which its base does not run. Move that into "
+            "the base, or pass a function that does both, with `noise=`."
+        )
     if noise is None and layer is not None and layer.at and layer.noise is not None:
         raise ValueError(
             f"The model's noise is on the output of '{layer.at}', which says nothing of its input. "

@@ -13,11 +13,12 @@ import keras
 import tensorflow as tf
 
 from keras_kcm._core import arguments
-from keras_kcm._core.keras_internals import LossInterceptor, get_logits, with_logits
+from keras_kcm._core.keras_internals import LossInterceptor, get_logits, with_logits, with_mask
 from keras_kcm._core.types import Tensors
 from keras_kcm.layers import KernelConvoluted
 
 _ENTROPY_WEIGHT = 0.5
+_LEAST_LOGIT = -1e9  # One that is masked with minus infinity would make the penalty NaN.
 _NOT_A_CLASSIFIER = "`consistency` is for a model that gives each example one class, but"
 
 
@@ -61,10 +62,11 @@ def consistency_objective(
 
 def _log_probabilities(draws: tf.Tensor, loss: keras.Loss) -> tf.Tensor:
     """With shape `(rows, draws, classes)`. The loss says what the outputs are."""
-    name = getattr(getattr(loss, "fn", None), "__name__", "")
+    function = getattr(loss, "fn", None)
+    name = getattr(function, "__name__", "")
     logits, width = get_logits(draws), draws.shape[-1]
     is_single = "crossentropy" in name and name.startswith("binary") == (width == 1)
-    if not is_single:
+    if not is_single or function is not getattr(keras.losses, name, None):
         raise ValueError(
             f"{_NOT_A_CLASSIFIER} its {width} output(s) have the loss '{loss.name}'. Use one of "
             "Keras's categorical cross-entropies, or the binary one for a single output."
@@ -75,7 +77,7 @@ def _log_probabilities(draws: tf.Tensor, loss: keras.Loss) -> tf.Tensor:
         scores = tf.math.log(scores / (1 - scores) if width == 1 else scores)
     if width == 1:
         scores = tf.concat([tf.zeros_like(scores), scores], -1)
-    return tf.transpose(tf.nn.log_softmax(scores), [1, 0, 2])
+    return tf.transpose(tf.nn.log_softmax(tf.maximum(scores, _LEAST_LOGIT)), [1, 0, 2])
 
 
 class _Penalty(keras.Loss):
@@ -83,9 +85,12 @@ class _Penalty(keras.Loss):
 
     def __init__(self, weight: float, like: keras.Loss) -> None:
         super().__init__(name="consistency", reduction=like.reduction, dtype=like.dtype)
-        self._weight = weight
+        self._weight, self._ignored = weight, like.get_config().get("ignore_class")
 
     def call(self, y: Tensors, logs: tf.Tensor) -> tf.Tensor:
         log_mean = tf.reduce_logsumexp(logs, 1) - math.log(logs.shape[1])
         terms = self._weight * (log_mean - tf.reduce_mean(logs, 1)) - _ENTROPY_WEIGHT * log_mean
-        return tf.reduce_sum(tf.exp(log_mean) * terms, -1)
+        values = tf.reduce_sum(tf.exp(log_mean) * terms, -1)
+        return with_mask(
+            values, None if self._ignored is None else tf.reshape(y, [-1]) != self._ignored
+        )

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import keras
 import numpy as np
 from scipy import special
 
@@ -35,6 +36,8 @@ class Smoothing:
     @classmethod
     def of(cls, noise: Any, norm: Any = None) -> "Smoothing":
         """Raises unless it certifies `norm`; None stands for any."""
+        flat = keras.tree.flatten(noise) if isinstance(noise, dict) else []
+        noise = flat[0] if len(flat) == 1 else noise
         noise = noise if isinstance(noise, dict | list) else as_additive(noise, "A certificate")
         if noise is None:
             raise UsageError(
@@ -49,7 +52,7 @@ class Smoothing:
             raise UsageError(
                 f"An L2 certificate holds for centred Gaussian noise only, and one with `norm=1` "
                 f"also for `Uniform` and `Laplace`; got {noise!r}. To certify the same network "
-                "under Gaussian noise, pass its standard deviation as `noise=`."
+                "under Gaussian noise, pass its standard deviation as `noise`."
             )
         if not (np.asarray(scale) > 0).all():
             raise UsageError(

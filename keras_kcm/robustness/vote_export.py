@@ -14,7 +14,7 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._core.staging import staged
 from keras_kcm._core.types import Specs
 from keras_kcm.layers.unwrap import base_and_noise
-from keras_kcm.robustness.radii import clopper_pearson
+from keras_kcm.robustness.radii import clopper_pearson, norm_name
 from keras_kcm.robustness.voting import ABSTAIN, Voter
 
 _MAX_SAMPLES = 1_000_000  # The export holds a radius for each number of votes.
@@ -39,12 +39,13 @@ def export_vote(
     """Writes `certify` as a SavedModel that needs only TensorFlow.
 
     Its `serving_default` takes a batch of floats and returns `label`, an int64 that is -1 where it
-    abstains, and `radius`. It also abstains on an input with NaN or infinity. The noise is fresh at
-    every call and in every process, whatever seeds are set, since noise that is known can be
-    attacked. Memory depends on `batch_size`, and not on `num_samples`.
+    abstains, `radius` and that radius's `norm`. It also abstains on an input with NaN or infinity.
+    The noise is fresh at every call and in every process, whatever seeds are set, since noise that
+    is known can be attacked. Memory depends on `batch_size`, and not on `num_samples`.
 
     Args:
-        model: A built Keras classifier. Of a `KCM`, the base is what votes.
+        model: A built Keras classifier. Of a `KCM`, the base is what votes; wrap a loaded
+            SavedModel in one.
         path: A local folder. Nothing but an earlier export is replaced.
         num_samples: Estimation draws for each example, up to a million.
         input_signature: A `tf.TensorSpec` with the shape of a batch. Default: the model's input.
@@ -63,7 +64,8 @@ def export_vote(
             f"The vote takes one input of a known shape, but the model takes {flat}. Join several "
             "into one, and state the shape in `input_signature`."
         )
-    probe = tf.nest.map_structure(lambda spec: np.zeros((2, *spec.shape[1:]), "float32"), nested)
+    rng = np.random.default_rng(0)
+    probe = tf.nest.map_structure(lambda spec: rng.random((8, *spec.shape[1:]), "float32"), nested)
     options: dict[str, Any] = {
         "batch_size": batch_size,
         "from_logits": from_logits,
@@ -73,7 +75,9 @@ def export_vote(
     bounds = clopper_pearson(np.arange(num_samples + 1), num_samples, failure_probability)
     # Rounding to float32 must not enlarge a radius.
     radii = np.nextafter(voter.smoothing.radius(bounds).astype("float32"), np.float32(0))
-    with voter.predictor.running(np.random.default_rng(0)):
+    if not radii[-1]:
+        raise UsageError(f"With {num_samples} draws it would always abstain. Raise `num_samples`.")
+    with voter.predictor.running(rng):
         if voter.predictor.is_random:
             raise UsageError(
                 f"'{base_and_noise(model)[0].name}' draws random numbers at inference, from a seed "
@@ -81,12 +85,14 @@ def export_vote(
             )
         names = _checked_names(class_names, voter.predictor.num_classes)
         spec = tf.TensorSpec((None, *flat[0].shape[1:]), voter.predictor.dtype, flat[0].name or "x")
-        root = tf.Module()
-        root.serve = _serving(voter, spec, selection_samples, radii, names)
-        traced = root.serve.get_concrete_function()
-    root.weights = list(traced.variables)
+        order = int(norm_name(norm)[1])
+        archive = keras.export.ExportArchive()
+        archive.track(model)
+        archive.add_endpoint(
+            "serve", _serving(voter, spec, selection_samples, radii, order, names), [spec]
+        )
     with staged(path) as scratch:
-        tf.saved_model.save(root, str(scratch), {"serving_default": traced})
+        archive.write_out(str(scratch), verbose=False)
         tf.saved_model.load(str(scratch))
     if verbose:
         print(f"Exported the vote of '{model.name}' to '{path}'.")
@@ -101,7 +107,12 @@ def _checked_names(class_names: Sequence[str] | None, count: int) -> list[str]:
 
 
 def _serving(
-    voter: Voter, spec: tf.TensorSpec, selection_samples: int, radii: np.ndarray, names: list[str]
+    voter: Voter,
+    spec: tf.TensorSpec,
+    selection_samples: int,
+    radii: np.ndarray,
+    norm: int,
+    names: list[str],
 ) -> Any:
     def serve(x: tf.Tensor) -> dict[str, tf.Tensor]:
         # Other shapes could otherwise be cut into rows that are no one's examples.
@@ -117,6 +128,6 @@ def _serving(
         radius = tf.where(tf.reduce_all(tf.math.is_finite(rows), 1), radius, 0.0)
         label = tf.where(radius > 0, selected, np.int64(ABSTAIN))
         named = {"class_name": tf.gather(["", *names], label + 1)} if names else {}
-        return {"label": label, "radius": radius, **named}
+        return {"label": label, "radius": radius, "norm": tf.fill(tf.shape(label), norm), **named}
 
-    return tf.function(serve, input_signature=[spec], autograph=False)
+    return serve

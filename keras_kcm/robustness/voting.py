@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tqdm.auto import tqdm
@@ -10,12 +11,16 @@ from tqdm.auto import tqdm
 from keras_kcm._adapters.predictor import Predictor
 from keras_kcm._core import arguments
 from keras_kcm._core.graphs import compiled
+from keras_kcm._core.keras_internals import all_layers
+from keras_kcm.layers import KernelConvoluted
 from keras_kcm.layers.unwrap import base_and_input_noise
+from keras_kcm.noise import Empirical
 from keras_kcm.robustness.radii import Smoothing
 
 ABSTAIN = -1
 _VALUES_PER_BATCH = 2**19
 _BATCHES_PER_CALL = 32
+_MOST_ROUNDING = 1e-3  # Of the noise's scale.
 
 
 class Voter:
@@ -44,6 +49,22 @@ class Voter:
             raise ValueError("A certificate covers one input array. Join the inputs into one.")
         self.predictor.require_quantities()
         self._scales = examples.per_feature([self.smoothing.scales], "noise")
+        rounding = np.abs(examples.rows - examples.rows.astype(self.predictor.dtype.name))
+        if (rounding > _MOST_ROUNDING * self._scales).any():
+            raise ValueError(
+                f"The model computes in float32, which moves `x` by up to {rounding.max():.3g}, "
+                "and that matters beside this noise. Subtract an offset, or use float64."
+            )
+        parts = all_layers(model) if isinstance(model, keras.Layer) else []
+        if any("16" in part.compute_dtype for part in parts):
+            # As in training, its first layers must not round the noise away. This one adds none.
+            model = KernelConvoluted(model, Empirical([0.0]), inference_samples=1)
+            model(
+                keras.tree.map_structure(
+                    tf.constant, examples.nest(examples.split(examples.rows[:1]))
+                )
+            )
+            self.predictor = Predictor(model, x, output, from_logits)
         default = int(np.clip(_VALUES_PER_BATCH // len(self._scales), 16, 8192))
         self.batch_size = arguments.count(
             "batch_size", default if batch_size is None else batch_size

@@ -60,6 +60,15 @@ def test_certifying_resumes_to_the_same_result(folder, tmp_path, monkeypatch, ca
     )
 
 
+def test_a_quick_look_keeps_a_long_job(folder, tmp_path):
+    for draws in (300, 20):
+        assert (
+            run("certify", folder, "--examples", 5, "--num-samples", draws, "--out", tmp_path) == 0
+        )
+    assert read(tmp_path / "earlier-1/certificates.json")["num_samples"] == 300
+    assert run("train", "--consistency", 10, "--out", tmp_path / "small-noise") == 1
+
+
 def test_the_export_votes_as_certify_does(folder, tmp_path):
     assert run("export", folder, "--format", "vote", "--num-samples", 200, "--out", tmp_path) == 0
     x = sources.load("moons").test.x

@@ -115,6 +115,19 @@ def test_a_saved_model_goes_on_exactly(tmp_path):
     assert_same_weights(model, loaded, atol=0)
 
 
+def test_masked_classes_and_ignored_rows_cost_nothing():
+    base, inputs = dense_net(4, 3), keras.Input((4,))
+    masked = keras.ops.pad(base(inputs), [[0, 0], [0, 1]], constant_values=-np.inf)
+    expected, model = objective(base.get_weights(), Y, 10), paired(keras.Model(inputs, masked))
+    model.compile("sgd", sparse_loss(ignore_class=2))
+    assert model.train_on_batch(X, Y) == pytest.approx(expected[Y != 2].mean(), rel=1e-5)
+    assert all(np.isfinite(weight).all() for weight in base.get_weights())
+
+
+def own_crossentropy(y, logits):
+    return keras.losses.categorical_crossentropy(y, logits, from_logits=True)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -122,6 +135,7 @@ def test_a_saved_model_goes_on_exactly(tmp_path):
         ({"noise": None}, "Give a `noise`"),
         ({"gradient_samples": 1}, "every draw's gradient"),
         ({"consistency": -1}, "at least 0"),
+        ({"loss": own_crossentropy}, "have the loss"),
         ({"loss": "mse"}, "have the loss"),
         ({"loss": "binary_crossentropy"}, "have the loss"),
         ({"middle": keras.layers.RepeatVector(2)}, r"shapes \[\(2, 3\)\]"),

@@ -71,17 +71,39 @@ def test_an_export_in_l1_of_a_base_with_state(tmp_path):
     loaded = tf.saved_model.load(tmp_path)
     found = loaded.serve(x.astype("float32"))
     np.testing.assert_allclose(found["radius"], expected.radii, atol=5 * np.sqrt(2 * 0.25 / 4000))
-    assert expected.radii.max() > 0.1
+    assert expected.radii.max() > 0.1 and set(found["norm"].numpy()) == {1}
 
 
 def test_what_cannot_be_served_is_refused(tmp_path):
     inputs = keras.Input((2,))
-    dropping = keras.Model(inputs, keras.layers.Dropout(0.5)(inputs + 1, training=True))
+    dropping = keras.Model(inputs, keras.layers.Dropout(0.5)(inputs, training=True))
     any_size = keras.Sequential([keras.Input((None, 2)), keras.layers.GlobalAveragePooling1D()])
     for base, message in (dropping, "random numbers at inference"), (any_size, "a known shape"):
         with pytest.raises(ValueError, match=message):
             export_vote(base, tmp_path, noise=0.1)
+    with pytest.raises(ValueError, match="always abstain"):
+        export_vote(linear(NORMAL), tmp_path, 8, noise=0.1)
     assert not list(tmp_path.iterdir())
+
+
+def test_mixed_precision_does_not_round_the_vote(tmp_path):
+    keras.mixed_precision.set_global_policy("mixed_bfloat16")
+    steps = [keras.layers.Rescaling(1.0, -200.2), keras.layers.Dense(1, kernel_initializer="ones")]
+    model, x = kcm.KCM(keras.Sequential([keras.Input((1,)), *steps]), 0.1), np.float32([[200.4]])
+    export_vote(model, tmp_path, verbose=False)
+    loaded, found = tf.saved_model.load(tmp_path), certify(model, x, num_samples=1000, seed=0)
+    assert found.labels == loaded.serve(x)["label"].numpy() == 1 and 0.15 < found.radii < 0.2
+
+
+def test_a_vote_that_would_be_of_something_else_is_refused():
+    class Shifted(kcm.KCM):
+        def call(self, x, training=None):
+            return super().call(x - 0.5, training=training)
+
+    with pytest.raises(ValueError, match="a `call` of its own"):
+        certify(Shifted(linear(NORMAL), 0.1), at([1]))
+    with pytest.raises(ValueError, match="Subtract an offset"):
+        certify(linear(NORMAL), [[2**24 + 0.9, 0]], noise=0.1)
 
 
 def test_the_attack_turns_a_linear_vote_just_past_its_distance():
