@@ -53,7 +53,8 @@ def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     scope["convnet"] = keras.Sequential([keras.Input((8, 8, 3)), *steps])
     for code in blocks(page, "python"):
         exec(code, scope)
-    assert bool(list(tmp_path.rglob("saved_model.pb"))) == (".export(" in page.read_text("utf-8"))
+    exports = re.search(r"\.export\(|export_vote\(", "".join(blocks(page, "python")))
+    assert bool(list(tmp_path.rglob("saved_model.pb"))) == bool(exports)
 
 
 def test_the_manuals_commands_parse():
