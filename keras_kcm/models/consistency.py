@@ -18,7 +18,7 @@ from keras_kcm._core.types import Tensors
 from keras_kcm.layers import KernelConvoluted
 
 _ENTROPY_WEIGHT = 0.5
-_LEAST_LOGIT = -1e9  # One that is masked with minus infinity would make the penalty NaN.
+_LEAST_LOGIT = -1e9  # One that is masked with the least float would make the penalty NaN.
 _NOT_A_CLASSIFIER = "`consistency` is for a model that gives each example one class, but"
 
 

@@ -117,7 +117,7 @@ def test_a_saved_model_goes_on_exactly(tmp_path):
 
 def test_masked_classes_and_ignored_rows_cost_nothing():
     base, inputs = dense_net(4, 3), keras.Input((4,))
-    masked = keras.ops.pad(base(inputs), [[0, 0], [0, 1]], constant_values=-np.inf)
+    masked = keras.ops.pad(base(inputs), [[0, 0], [0, 1]], constant_values=-3.4e38)
     expected, model = objective(base.get_weights(), Y, 10), paired(keras.Model(inputs, masked))
     model.compile("sgd", sparse_loss(ignore_class=2))
     assert model.train_on_batch(X, Y) == pytest.approx(expected[Y != 2].mean(), rel=1e-5)
