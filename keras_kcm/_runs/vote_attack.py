@@ -33,7 +33,8 @@ def attack(
     with refusals():
         proved = robustness.certify(model, x, num_samples=num_samples, **voting)
     radii = sorted(set(radii or [proved.scale * multiple for multiple in (0.5, 1, 2, 3)]))
-    standing = (proved.labels == test.y) | (proved.labels < 0)
+    labels = robustness.predict(model, x, num_samples=num_samples, **voting)
+    standing = (labels == test.y) | (labels < 0)
     bounds, contradictions = [[0.0, float(standing.mean())]], 0
     options: Config = {"norm": 2, "clip": (0, 1) if x.ndim == 4 else None, "steps": steps}
     options |= {"vote": True, "eot_samples": eot_samples}

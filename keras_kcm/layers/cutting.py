@@ -9,6 +9,7 @@ import keras
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.layers import inspection
+from keras_kcm.layers.dataflow import masks_among
 from keras_kcm.layers.network import bare_graph, preprocessing_as
 
 
@@ -86,7 +87,7 @@ def cut(model: keras.Model, name: str) -> Cut:
     for step in later:
         results = step.operation(*renewed(step.args), **renewed(step.kwargs))
         values.update(zip(map(id, step.writes), _symbolic(results), strict=True))
-        masks |= {id(x) for x in _symbolic([v for k, v in step.kwargs.items() if "mask" in k])}
+        masks |= {id(x) for x in _symbolic(masks_among(step.kwargs))}
     for x in _symbolic(outputs):
         if any(values[id(x)] is entry for entry in entries):  # Keras 3.13 needs a layer between.
             values[id(x)] = keras.layers.Identity(dtype=x.dtype)(values[id(x)])

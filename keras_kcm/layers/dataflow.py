@@ -91,7 +91,7 @@ class Dataflow:
                 start = len(self.graph.get_operations())
                 outputs = call(*args, **kwargs)
                 given = (x for x in keras.tree.flatten([args, kwargs]) if tf.is_tensor(x))
-                masks = keras.tree.flatten([x for name, x in kwargs.items() if "mask" in name])
+                masks = masks_among(kwargs)
                 self.calls.append(Call(layer, next(given, None), masks))
                 self._spans.append((self.calls[-1], start, len(self.graph.get_operations())))
                 return outputs
@@ -158,3 +158,8 @@ def _placeholder(x: Specs) -> Tensors:
     mask = get_mask(x)
     placeholder = tf.compat.v1.placeholder(x.dtype, x.shape)
     return with_mask(placeholder, None if mask is None else _placeholder(mask))
+
+
+def masks_among(keywords: dict[str, Tensors]) -> list[Tensors]:
+    """Keras names such arguments `mask`, `attention_mask`, `padding_mask` and so on."""
+    return keras.tree.flatten([value for name, value in keywords.items() if "mask" in name])
