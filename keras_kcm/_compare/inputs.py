@@ -110,9 +110,9 @@ class Inputs:
         """As arrays, nested as the model declares them."""
         return keras.tree.map_structure(np.asarray, inspection.conform(x, self._declared))
 
-    def nested(self, value_of: Callable[[Input], object], default: object = None) -> Tensors:
+    def nested(self, value_of: Callable[[Input], object]) -> Tensors:
         """A value for each input, nested like them."""
-        values = [value_of(entry) if entry else default for entry in self.each]
+        values = [value_of(entry) if entry else None for entry in self.each]
         if isinstance(self._layout, dict):
             return dict(zip(sorted(self._layout), values, strict=True))
         return values if keras.tree.is_nested(self._layout) else values[0]

@@ -11,6 +11,11 @@ from keras_kcm._reports.rows import Row
 CRITERIA = {"clean": ["score"], "corrupted": ["corrupted"], "both": ["score", "corrupted"]}
 
 
+def training_cost(draws: int, gradient_samples: int | None) -> float:
+    """The work of a step over ERM's. A backward pass is about two forward ones."""
+    return (draws + 2 * min(gradient_samples or draws, draws)) / 3
+
+
 class Outcomes:
     """Reads `numbers.json`, or a table of the same form.
 
@@ -89,8 +94,7 @@ def _with_scores(numbers: Numbers) -> Numbers:
             {"validation": {"score": [a]}, "test": {"score": [b], "accuracy": [b]}}
             for a, b in pairs
         ]
-        draws = row["num_samples"] or 1
-        cost = (draws + 2 * min(settings["gradient_samples"] or draws, draws)) / 3
+        cost = training_cost(row["num_samples"] or 1, settings["gradient_samples"])
         units = " sd" if settings["noise_units"] == "normalised" else " input units"
         label = row["label"].replace(", N ", f"{units}, N ")
         return row | {"scores": scores, "training_cost": cost, "label": label}

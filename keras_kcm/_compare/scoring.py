@@ -159,7 +159,7 @@ class Scorer:
         assert self.task
         batch = _sample(data, self.attacked_examples)
         x, y = self.inputs.arranged(batch[0]), keras.tree.flatten(batch[1])[0]
-        x = list(x) if isinstance(x, tuple) else x
+        x = keras.tree.lists_to_tuples(x)
 
         def budget(entry: Input) -> np.ndarray:
             return entry.attack_budget if self.epsilon is None else self.epsilon * entry.moves
@@ -171,16 +171,13 @@ class Scorer:
 
         options: Config = {"steps": ATTACK_STEPS, "clip": self.inputs.nested(box), "seed": 0}
         options |= {"from_logits": self.task.logits, "verbose": False}
-        x = robustness.pgd(
-            model, tuple(x) if isinstance(x, list) else x, y, self.inputs.nested(budget), **options
-        )
-        attacked, sums = (
-            tf.data.Dataset.from_tensor_slices((keras.tree.lists_to_tuples(x), y, _groups(batch))),
-            0,
-        )
-        for inputs, labels, groups in attacked.batch(128):
-            sums += self._class_sums(forward(inputs), labels, groups.numpy())
-        return _means(np.asarray(sums))[0]
+        x = robustness.pgd(model, x, y, self.inputs.nested(budget), **options)
+        parts = keras.tree.lists_to_tuples(x), y, _groups(batch)
+        sums = [
+            self._class_sums(forward(inputs), labels, groups.numpy())
+            for inputs, labels, groups in tf.data.Dataset.from_tensor_slices(parts).batch(128)
+        ]
+        return _means(np.sum(sums, axis=0))[0]
 
     def _attack_in_words(self) -> str:
         budget = (

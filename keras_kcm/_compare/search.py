@@ -10,7 +10,7 @@ import keras
 
 from keras_kcm._compare import scoring, shortlist
 from keras_kcm._compare.candidates import Candidate
-from keras_kcm._compare.outcomes import CRITERIA
+from keras_kcm._compare.outcomes import CRITERIA, training_cost
 from keras_kcm._compare.python_line import python_line
 from keras_kcm._compare.recipe_trials import options_of_runs
 from keras_kcm._compare.scoring import Scorer, Scores
@@ -154,8 +154,7 @@ def _rows(candidates: list[Candidate], models: list[KCM]) -> list[Row]:
         )
         row["code"] = python_line(model)
         row["inference_passes"] = layer.inference_draws if smooths else 1
-        # A backward pass is about two forward ones.
-        row["training_cost"] = (draws + 2 * min(layer.gradient_samples or draws, draws)) / 3
+        row["training_cost"] = training_cost(draws, layer.gradient_samples)
         rows.append(row)
     return rows
 

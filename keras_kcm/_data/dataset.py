@@ -26,6 +26,11 @@ class Split:
     def take(self, rows: slice | np.ndarray) -> "Split":
         return Split(self.x[rows], self.y[rows])
 
+    def evenly_spaced(self, count: int) -> "Split":
+        """Up to `count` of the examples."""
+        count = min(count, len(self))
+        return self.take(np.arange(count) * len(self) // count)
+
     def inputs(self, rows: int | slice | np.ndarray = slice(None)) -> np.ndarray:
         """What a model takes: float32, with pixels in [0, 1]."""
         x = self.x[rows]

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 
 import keras
-import numpy as np
 
 from keras_kcm import noise
 from keras_kcm._compare import report, scoring
@@ -143,8 +142,7 @@ class _Bench:
 
         def measure() -> Scores:
             model = _served(folder.load_model(), smooths, views, seed)
-            count = min(self._study.preset.corrupted, len(images))
-            some = images.take(np.arange(count) * len(images) // count)
+            some = images.evenly_spaced(self._study.preset.corrupted)
             everything, part = (pipeline.batches(split, _BATCH_SIZE) for split in (images, some))
             scores = self.scorer.scores(model, part, corrupt=True, attack=attack)
             return scores | self.scorer.scores(model, everything, corrupt=False, attack=False)

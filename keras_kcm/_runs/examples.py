@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from keras_kcm._core.errors import UsageError
 from keras_kcm._data.dataset import Split
 from keras_kcm._runs.run_folder import RunFolder
@@ -21,5 +19,4 @@ def held_out_examples(folders: Sequence[RunFolder], source: str | None, count: i
                 f"{folder.path} was not trained on what {source} holds. Give runs on one data set, "
                 "and `data` if it has moved."
             )
-    size = len(data.test)
-    return data.test.take(np.arange(min(count, size)) * size // min(count, size))
+    return data.test.evenly_spaced(count)
