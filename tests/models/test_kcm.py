@@ -165,7 +165,8 @@ def test_a_keras_hub_task_keeps_its_preprocessor(tmp_path):
     assert len(set(y)) > 1 and (np.argmax(task(x[:, :4, :4]), 1) != y).any()
 
     assert kcm.robustness.accuracy(task, x, y) == 1
-    votes = kcm.robustness.certify(task, x, noise=1e-3, num_samples=20, selection_samples=1)
+    pixels = x.astype("float32")  # Beside so small a noise, rounding them would be refused.
+    votes = kcm.robustness.certify(task, pixels, noise=1e-3, num_samples=20, selection_samples=1)
     np.testing.assert_array_equal(votes.labels, y)
     attacked = kcm.robustness.fgsm(task, x, y, 2.0).astype("float32")
     assert (task.predict(attacked, verbose=0)[range(24), y] <= expected.max(1)).all()
