@@ -67,7 +67,9 @@ class Case:
         y = truth[:size] + _LABEL_NOISE * rng.normal(size=size)
         kernel = (TensorMatern if self.family == "tensor" else Matern)(1.0, 0.5)
         options = vars(self.schedule(size, **constants))
-        regressor = SmoothedKernelRegressor(kernel, standardize=False, solver="eigen", **options)
+        regressor = SmoothedKernelRegressor(
+            kernel, standardize=False, keep_outliers=True, solver="eigen", **options
+        )
         return float(np.mean((regressor.fit(x[:size], y).predict(x[size:]) - truth[size:]) ** 2))
 
     def _set(self) -> Json:

@@ -2,7 +2,14 @@
 
 from keras_kcm.regression import schedules
 from keras_kcm.regression._estimator import SmoothedKernelRegressor
-from keras_kcm.regression._kernels import RBF, Kernel, Matern, NeuralTangent, TensorMatern
+from keras_kcm.regression._kernels import (
+    RBF,
+    Kernel,
+    Matern,
+    MetricBlend,
+    NeuralTangent,
+    TensorMatern,
+)
 from keras_kcm.regression._path import ValidationPath
 from keras_kcm.regression._smoothing import smoothed
 from keras_kcm.regression._solvers import Solution, gradient_descent
@@ -11,6 +18,7 @@ __all__ = [
     "RBF",
     "Kernel",
     "Matern",
+    "MetricBlend",
     "NeuralTangent",
     "SmoothedKernelRegressor",
     "Solution",

@@ -2,6 +2,7 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.utils import check_array
 
 from keras_kcm._core import arguments
 
@@ -33,7 +34,7 @@ def decay(value: float) -> float:
 
 def finite_array(name: str, value: ArrayLike) -> np.ndarray:
     """Returns `value` as a float64 array without NaN or infinities."""
-    if np.iscomplexobj(value):
+    if np.iscomplexobj(np.asarray(value)):
         raise ValueError(f"`{name}` must be real, got complex numbers.")
     array = np.asarray(value, np.float64)
     if not np.isfinite(array).all():
@@ -49,3 +50,33 @@ def per_feature(name: str, value: float | np.ndarray, num_features: int) -> np.n
             "Give one number, or one for each feature."
         )
     return np.broadcast_to(np.asarray(value, np.float64), (num_features,))
+
+
+def sample_weight(value: ArrayLike | None, num_rows: int) -> np.ndarray:
+    """Returns one weight for each row."""
+    weights = finite_array("sample_weight", 1 if value is None else value)
+    weights = _per_row(
+        "sample_weight", weights if weights.ndim else np.full(num_rows, weights), num_rows
+    )
+    if (weights < 0).any():
+        raise ValueError("`sample_weight` has negative values. Use 0 to leave a row out.")
+    if not weights.any():
+        raise ValueError("Every `sample_weight` is zero. Give at least one row a weight above 0.")
+    return weights
+
+
+def groups(value: ArrayLike | None, num_rows: int) -> np.ndarray | None:
+    """Returns one label for each row, or `None`."""
+    if value is None:
+        return None
+    labels = check_array(value, dtype=None, ensure_2d=False, input_name="groups")
+    return _per_row("groups", labels, num_rows)
+
+
+def _per_row(name: str, array: np.ndarray, num_rows: int) -> np.ndarray:
+    if array.shape not in ((num_rows,), (num_rows, 1)):
+        raise ValueError(
+            f"`{name}` must have one value for each of the {num_rows:,} rows, got shape "
+            f"{array.shape}."
+        )
+    return array.reshape(num_rows)

@@ -11,21 +11,33 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 from tqdm import tqdm
 
 from keras_kcm._core import arguments
-from keras_kcm._core.progress import progress
+from keras_kcm._core.progress import progress, say
 from keras_kcm.noise.config import as_additive
 from keras_kcm.regression import _checks
-from keras_kcm.regression._folds import held_out_folds, row_groups
+from keras_kcm.regression._deviation import Deviation
+from keras_kcm.regression._fitting import Deferred, as_function, deviation_of, in_given_order, solve
+from keras_kcm.regression._folds import MAX_HELD_OUT
+from keras_kcm.regression._forms import tiles
+from keras_kcm.regression._function import Function
 from keras_kcm.regression._kernels import Kernel, Matern
-from keras_kcm.regression._layer import KernelExpansion
-from keras_kcm.regression._likelihood import likely_kernels
+from keras_kcm.regression._layer import as_model
 from keras_kcm.regression._memory import SOLVERS, Limits, plan
+from keras_kcm.regression._path import plot_paths
+from keras_kcm.regression._scaling import Scaling
 from keras_kcm.regression._search import Search
 from keras_kcm.regression._smoothing import smoothed
+from keras_kcm.regression._table import Given, Table, prepare
 from keras_kcm.regression._training import Fit, Training
+
+_NOT_NUMBERS = (
+    "Every cell of `X` must be a finite number. For categories and missing cells, put the "
+    'regressor in the Pipeline under "Categories and missing cells" in docs/regression.md, which '
+    "uses scikit-learn's ColumnTransformer, OneHotEncoder and SimpleImputer."
+)
 
 
 class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -47,7 +59,8 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     Args:
         kernel: A kernel, or "auto" for a Matern kernel whose order and per-feature length
-            scales maximise a marginal likelihood.
+            scales maximise a marginal likelihood. It becomes a `MetricBlend` with a learned
+            metric if held-out rows say so.
         noise: What `smoothed` takes, or "auto" for Gaussian noise at the scale that does best
             on held-out rows, which may be none.
         num_steps: From 0 to 1e15, or "auto" for the best of 1 to 1e12 on held-out rows. The
@@ -56,12 +69,17 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         weight_decay: From 0 to below 1. Run to convergence, it is `KernelRidge` with
             `alpha = weight_decay / step_size`.
         standardize: Centre and scale features and targets. Length scales and noise are then in
-            standard deviations; predictions are always in the units of `y`.
+            standard deviations, which leave out wild cells; predictions are in the units of `y`.
+        cv: Which rows are held out: a scikit-learn splitter, a list of (train, test) indices, or
+            a number of random folds. Random folds keep groups and near-copies together.
+        keep_outliers: Also fit rows whose target is wildly unlike those of their neighbours.
         num_samples: The number of draws N of the noise, or `None` for the limit.
-        solver: "eigen", "lanczos", "low_rank" (an approximation), or "auto" to go by size.
+        solver: "eigen" or "lanczos", which are exact; "low_rank"; "local", which adds fits in
+            overlapping cells to that; or "auto" to go by size.
         memory_budget: Bytes that the fit's arrays may take. A fit that cannot keep to it is
             refused before it starts.
-        num_centers: The rank of "low_rank". `None` is 3,072, or fewer if the budget demands.
+        num_centers: The rank of "low_rank" and "local". `None` is 3,072 and 1,024, or fewer if
+            the budget demands.
         tolerance: The `residual_` at which Lanczos stops. "auto" is 1e-8 for given `num_steps`;
             otherwise 3% of the held-out error, kept between 1e-5 and 5e-3.
         max_products: The most Lanczos steps; the budget may allow fewer.
@@ -72,11 +90,15 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         kernel_, noise_, num_steps_, step_size_: What was given or chosen. `kernel_` is
             unsmoothed, and `noise_` is `None` without smoothing.
         validation_path_: A `ValidationPath`, or `None` if `num_steps` was given.
+        cell_path_: That of the cells under "local", which start from the fit of low rank at
+            `num_steps_`; otherwise `None`.
         centers_, dual_coef_: The rows and the weights `w` of the expansion, in fitted units.
+            Under "local" the cells come on top.
+        outliers_: The indices of the rows that were left out for their targets.
         solver_: The route taken.
         converged_: Whether the solver met its tolerance. If not, `fit` warns.
         residual_: The estimated error of the fitted values from that of the exact iterate,
-            relative to `y`. It leaves out the error of the low-rank approximation.
+            relative to `y`. It leaves out what low rank and cells approximate.
         num_products_: The Lanczos steps of the final solve.
 
     >>> x = np.linspace(0, 6, 60)[:, None]
@@ -94,6 +116,8 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         weight_decay: float = 0.0,
         standardize: bool = True,
         *,
+        cv: Any = None,
+        keep_outliers: bool = False,
         num_samples: int | None = None,
         solver: str = "auto",
         memory_budget: float = 4 * 2**30,
@@ -109,6 +133,8 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.step_size = step_size
         self.weight_decay = weight_decay
         self.standardize = standardize
+        self.cv = cv
+        self.keep_outliers = keep_outliers
         self.num_samples = num_samples
         self.solver = solver
         self.memory_budget = memory_budget
@@ -118,33 +144,54 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.verbose = verbose
         self.random_state = random_state
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> "SmoothedKernelRegressor":
-        """Chooses whatever is "auto", then descends on all rows."""
-        self.__dict__.pop("_weights", None)  # A failed refit must not leave half of an old model.
-        with progress(None, "Fitting", " passes", bool(self.verbose)) as bar:
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> "SmoothedKernelRegressor":
+        """Chooses whatever is "auto", then descends on all rows.
+
+        A `sample_weight` of k counts as k copies of its row. Rows with one label in `groups` are
+        held out together, and what they share is treated as noise.
+        """
+        self.__dict__.pop("_function", None)  # A failed refit must not leave half of an old model.
+        with progress(None, "Reading the rows", " passes", bool(self.verbose)) as bar:
             training = self._training(bar)
             is_chosen = _checks.is_auto(self.noise)
             noise = None if is_chosen else as_additive(self.noise, "Kernel regression")
-            x, y = self._prepare(X, y)
-            rng = np.random.default_rng(training.seed)
-            groups = row_groups(x, y)
-            folds = held_out_folds(groups, rng) if training.num_steps is None else []
-            route = plan(training.limits, x.shape, y.shape[1], list(map(len, folds)))
+            given = self._validated(X, y, sample_weight, groups)
+            held = [min(len(given.x) // 5, MAX_HELD_OUT)] if training.num_steps is None else []
+            plan(training.limits, given.x.shape, given.y.shape[1], held)  # Refuses at once.
+            cv = _checks.count("cv", self.cv, 2) if arguments.is_real(self.cv) else self.cv
+            is_literal = not self.standardize and not self._chooses()
+            table = prepare(given, cv, self.standardize, self.keep_outliers or is_literal, training)
 
-            kernel, search = self.kernel, Search(training, x, y, groups)
+            search = Search(training, table.rows, table.folds)
+            _begin_stage(bar, "Choosing the kernel")
+            kernel = self.kernel
             if not isinstance(kernel, Kernel):
-                _begin_stage(bar, "Fitting length scales")
-                distinct = np.unique(groups, return_index=True)[1]
-                kernel = search.choose_kernel(likely_kernels(x[distinct], y[distinct], rng, bar))
+                kernel = search.choose_kernel(are_independent=cv is None or isinstance(cv, int))
             _begin_stage(bar, "Choosing the noise")
-            if is_chosen:
-                noise = search.choose_noise(kernel)
+            self.kernel_, self.noise_ = kernel, search.choose_noise(kernel) if is_chosen else noise
+            smooth = smoothed(kernel, self.noise_, training.num_samples, seed=training.seed)
+            smooth = smooth.frozen(given.x.shape[1])
 
-            _begin_stage(bar, f"Solving ({route.solver})")
-            self.kernel_, self.noise_, self.solver_ = kernel, noise, route.solver
-            smooth = smoothed(kernel, noise, training.num_samples, seed=training.seed)
-            self._smoothed = smooth.frozen(x.shape[1])
-            self._record(training.run(self._smoothed.form(x.shape[1]), x, y, folds, route))
+            _begin_stage(bar, "Solving")
+            self.solver_, fit = solve(training, smooth, table, training.num_steps is None)
+            self._deviation: Deviation | Deferred | None = (
+                deviation_of(fit, smooth, table, search.optimism)
+                if fit.folds
+                else Deferred.of(training, smooth, table, search.optimism)
+            )
+            self._record(fit, smooth, table, given.weights)
+        if len(self.outliers_):
+            say(
+                f"Left out {len(self.outliers_):,} row(s) whose target is wildly unlike those "
+                "nearby. `outliers_` lists them, and `keep_outliers=True` fits them.",
+                bool(self.verbose),
+            )
         if not self.converged_:
             warnings.warn(
                 f"The solver stopped short of its tolerance after {self.num_products_} products, "
@@ -155,53 +202,73 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             )
         return self
 
-    def predict(self, X: ArrayLike) -> np.ndarray:
-        """Returns float64 predictions, `(n,)` or `(n, T)` like `y`, a block at a time."""
-        check_is_fitted(self)
-        x = validate_data(self, X, dtype=np.float64, reset=False)
-        form = self._smoothed.form(x.shape[1])
-        outputs = form.expand((x - self._offset) / self._scale, self.centers_, self._weights)
-        return (outputs + self._intercept).reshape(len(x), *self.dual_coef_.shape[1:])
+    def predict(
+        self, X: ArrayLike, return_std: bool = False
+    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+        """Returns float64 predictions, `(n,)` or `(n, T)` like `y`, a block at a time.
 
-    def to_keras(self, dtype: str = "float64") -> keras.Model:
+        With `return_std`, also the standard deviation of a new observation about each. It is
+        scaled so that 1.645 of them covered 90% of the held-out rows. If `num_steps` was given,
+        the first such call fits the folds.
+        """
+        check_is_fitted(self)
+        x = self._features(X, reset=False)
+        shape = len(x), *self.dual_coef_.shape[1:]
+        mean = self._function(x).reshape(shape)
+        if not return_std:
+            return mean
+        deviation, form = self._calibrated(), self._function.kernel.form(x.shape[1])
+        parts = [deviation(form, rows) for rows in tiles(self._function.scaling(x))]
+        return mean, np.concatenate(parts).reshape(shape)
+
+    def to_keras(self, dtype: str = "float64", return_std: bool = False) -> keras.Model:
         """Returns a frozen Keras model from raw features to what `predict` returns.
 
         `dtype`, "float64" or "float32", is that of its input and output; it computes in float64.
-        Keras's own `predict` rounds arrays to float32 first, and calling the model does not.
-        The model contains `centers_`, which are training rows.
+        "float32" is refused for features that need more digits. The model contains training rows.
         """
         check_is_fitted(self)
-        arguments.choice("dtype", dtype, ("float32", "float64"))
+        if arguments.choice("dtype", dtype, ("float32", "float64")) == "float32":
+            self._function.require_float32()
         num_targets = self.dual_coef_.shape[1] if self.dual_coef_.ndim == 2 else None
-        layer = KernelExpansion(self._smoothed, len(self.centers_), num_targets, dtype=dtype)
-        inputs = keras.Input((self.n_features_in_,), dtype=dtype, name="features")
-        model = keras.Model(inputs, layer(inputs), name="kernel_regressor")
-        layer.set_weights(
-            [self._offset, self._scale, self.centers_, self._weights, self._intercept]
-        )
-        model(self._offset[None])  # Keras refuses to export a model to ONNX until it has run.
-        return model
+        deviation = self._calibrated() if return_std else None
+        return as_model(self._function, deviation, num_targets, dtype)
 
     def plot_validation_path(self, ax: Axes | None = None) -> Axes:
         """Draws held-out error against stopping time and returns the Matplotlib axes."""
         check_is_fitted(self)
-        path = self.validation_path_
-        if path is None:
+        if self.validation_path_ is None:
             raise ValueError("There is no validation path. Fit with num_steps='auto' to get one.")
-        if ax is None:
-            from matplotlib import pyplot
-
-            ax = pyplot.subplots(layout="constrained")[1]
-        (line,) = ax.semilogx(path.num_steps, path.rmse, marker=".")
-        label = f"chosen: {self.num_steps_:.2g} steps"
-        ax.axvline(self.num_steps_, color=line.get_color(), linestyle="--", label=label)
         unit = " (standard deviations)" if self.standardize else ""
-        ax.set(xlabel="Gradient steps", ylabel=f"Held-out RMSE{unit}")
-        ax.legend()
-        return ax
+        return plot_paths(self.validation_path_, self.num_steps_, self.cell_path_, unit, ax)
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_weights")
+        return hasattr(self, "_function")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {"cv": None, "keep_outliers": False, **state}
+        if "_weights" in state:  # Format version 1.
+            state["_function"] = Function(
+                state.pop("_smoothed"),
+                Scaling(state.pop("_offset"), state.pop("_scale")),
+                state["centers_"],
+                state.pop("_weights"),
+                state.pop("_intercept"),
+            )
+            state |= {"_deviation": None, "cell_path_": None, "outliers_": np.zeros(0, np.int64)}
+        super().__setstate__(state)
+
+    def _chooses(self) -> bool:
+        return any(map(_checks.is_auto, (self.kernel, self.noise, self.num_steps)))
+
+    def _calibrated(self) -> Deviation:
+        if self._deviation is None:
+            raise ValueError(
+                "This regressor was stored without held-out errors. Fit it again for `return_std`."
+            )
+        if isinstance(self._deviation, Deferred):
+            self._deviation = self._deviation.run(bool(self.verbose))
+        return self._deviation
 
     def _training(self, bar: tqdm) -> Training:
         """Validates the constructor's arguments."""
@@ -212,6 +279,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
         arguments.choice("solver", self.solver, SOLVERS)
         arguments.boolean("standardize", self.standardize)
+        arguments.boolean("keep_outliers", self.keep_outliers)
         # Whatever "auto" picks can be smoothed if and only if these stand-ins can.
         kernel: Any = Matern() if _checks.is_auto(self.kernel) else self.kernel
         smoothed(kernel, None if _checks.is_auto(self.noise) else self.noise, self.num_samples)
@@ -220,6 +288,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             arguments.positive("memory_budget", self.memory_budget),
             _checks.count("max_products", self.max_products),
             None if self.num_centers is None else _checks.count("num_centers", self.num_centers),
+            prefers_exact=not _checks.is_auto(self.num_steps),
         )
         return Training(
             num_steps=given("num_steps", _checks.count, 0),
@@ -232,12 +301,24 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             progress=bar,
         )
 
-    def _prepare(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """Validates the data and returns it in fitted units, with targets in columns."""
-        x, targets = validate_data(
-            self, X, y, dtype=np.float64, order="C", multi_output=True, y_numeric=True
-        )
-        if len(x) < 2 and any(map(_checks.is_auto, (self.kernel, self.noise, self.num_steps))):
+    def _features(self, X: ArrayLike, reset: bool) -> np.ndarray:
+        try:
+            x = validate_data(self, X, dtype=np.float64, ensure_all_finite=False, reset=reset)
+        except ValueError as error:
+            if "could not convert" not in str(error):
+                raise
+            raise ValueError(f"{error}. {_NOT_NUMBERS}") from error
+        if not np.isfinite(x).all():
+            raise ValueError(f"`X` contains NaN or infinity. {_NOT_NUMBERS}")
+        return x
+
+    def _validated(
+        self, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, groups: ArrayLike | None
+    ) -> Given:
+        targets = validate_data(self, y=y, multi_output=True, y_numeric=True)
+        x = self._features(X, reset=True)
+        check_consistent_length(x, targets)
+        if len(x) < 2 and self._chooses():
             raise ValueError(
                 "Nothing can be chosen from 1 sample. Pass more rows, or give `kernel`, `noise` "
                 "and `num_steps`."
@@ -245,12 +326,12 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if hasattr(targets, "toarray"):
             raise TypeError("Sparse `y` is not supported. Pass `y.toarray()`.")
         self._target_shape = targets.shape[1:]
-        y = np.ascontiguousarray(_checks.finite_array("y", targets).reshape(len(x), -1))
-        x, self._offset, self._scale = _standardize(x, self.standardize)
-        y, self._intercept, self._target_scale = _standardize(y, self.standardize)
-        return x, y
+        y = _checks.finite_array("y", targets).reshape(len(x), -1)
+        return Given(x, y, _checks.sample_weight(weights, len(x)), _checks.groups(groups, len(x)))
 
-    def _record(self, fit: Fit) -> None:
+    def _record(self, fit: Fit, kernel: Kernel, table: Table, weights: np.ndarray) -> None:
+        if self.solver_ in ("eigen", "lanczos"):
+            fit = in_given_order(fit, table, weights)
         # In thousands of dimensions K_S(0) can underflow. Predictions never use this factor.
         with np.errstate(over="ignore", invalid="ignore"):
             unit = np.exp(-fit.descent.log_scale)
@@ -260,23 +341,12 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.centers_, self.num_products_ = fit.centers, fit.num_products
         self.num_steps_, self.validation_path_ = fit.stop.num_steps, fit.stop.path
         self.converged_, self.residual_ = fit.stop.converged, fit.stop.residual
-        self._weights = fit.weights * self._target_scale
+        self.cell_path_ = fit.local.path if fit.local else None
+        self.outliers_ = table.outliers
+        self._function = as_function(fit, kernel, table)
 
 
 def _begin_stage(bar: tqdm, name: str) -> None:
     bar.set_description(name, refresh=False)
     bar.set_postfix_str("", refresh=False)
     bar.update()
-
-
-def _standardize(table: np.ndarray, enabled: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns a new table, the offsets and the scales. Constant columns become exactly 0."""
-    if not enabled:
-        return table.copy(), np.zeros(table.shape[1]), np.ones(table.shape[1])
-    size = np.abs(table).max(0)
-    constant = np.ptp(table, axis=0) <= 4 * np.finfo(np.float64).eps * size
-    size[size == 0] = 1
-    unit = table / size  # Its squares can neither overflow nor vanish.
-    offset = np.where(constant, table[0], size * unit.mean(0))
-    scale = np.where(constant, 1, size * unit.std(0))
-    return np.where(constant, 0, (table - offset) / scale), offset, scale

@@ -1,31 +1,93 @@
 """Which rows are held out."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
-_MAX_HELD_OUT = 2000  # Rows in one fold.
-_ENOUGH = 800  # Held-out rows beyond which no further fold is used.
+from keras_kcm.regression._copies import linked
+from keras_kcm.regression._rows import Fold, Rows
+
+MAX_HELD_OUT = 2000  # Rows scored in one fold.
+_ENOUGH = 700  # Held-out sets of rows beyond which no further fold is used.
+_FOLDS = 5
 
 
-def row_groups(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Numbers the rows in order of appearance, giving copies of a whole row the same number."""
-    table = np.ascontiguousarray(np.hstack([x, y]) + 0.0)  # Adding zero turns -0.0 into 0.0.
-    keys = table.view(np.dtype((np.void, table.strides[0]))).ravel()
-    _, first, groups = np.unique(keys, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[groups]
+def random_folds(rows: Rows, count: int | None, rng: np.random.Generator) -> list[Fold]:
+    """Disjoint folds that keep groups and near-copies together.
 
-
-def held_out_folds(groups: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """Row indices of up to five disjoint folds, each a fifth of the rows or 2,000 of them.
-
-    Copies stay together: one on each side of a split would reward interpolating the noise.
+    Without a `count` there are up to five, each of a fifth of the rows or 2,000 of them.
     """
-    distinct, groups = np.unique(groups, return_inverse=True)
-    if len(distinct) == 1:
-        distinct = groups = np.arange(len(groups))
-    rank = rng.permutation(len(distinct))[groups]
-    share = min(1 / 5, _MAX_HELD_OUT / len(groups))
-    fold_of = rank // max(1, int(share * len(distinct)))
-    folds: list[np.ndarray] = []
-    while len(folds) < min(5, len(distinct)) and sum(map(len, folds)) < _ENOUGH:
-        folds.append(np.flatnonzero(fold_of == len(folds)))
+    units = _units(rows)
+    num_units = units.max() + 1
+    if num_units == 1:  # A single row, perhaps repeated.
+        return [_fold(rows.weights, rows.weights)]
+    rank = rng.permutation(num_units)[units]
+    if count:
+        fold_of = rank * min(count, num_units) // num_units
+    else:
+        size = min(max(1, num_units // _FOLDS), MAX_HELD_OUT)
+        fold_of, count = rank // size, min(_FOLDS, -(-_ENOUGH // size))
+    return [
+        _fold(rows.weights * (fold_of != index), rows.weights * (fold_of == index))
+        for index in range(min(count, num_units))
+    ]
+
+
+def _units(rows: Rows) -> np.ndarray:
+    """Groups, joined where they share a near-copy unless that joins most of them."""
+    groups = np.unique(rows.groups, return_inverse=True)[1]
+    copies = np.unique(rows.copies, return_inverse=True)[1] + groups.max() + 1
+    joined = np.unique(linked(groups, copies, copies.max() + 1)[groups], return_inverse=True)[1]
+    return joined if np.bincount(joined).max() <= len(joined) / 2 else groups
+
+
+def _fold(train: np.ndarray, held: np.ndarray) -> Fold:
+    index = np.flatnonzero(held)[:MAX_HELD_OUT]
+    return Fold(train, index, held[index])
+
+
+def given_folds(
+    splits: Iterable[tuple[np.ndarray, np.ndarray]],
+    rows: Rows,
+    position: np.ndarray,
+    weights: np.ndarray,
+    memory_budget: float,
+) -> list[Fold]:
+    """A splitter's folds. Its row i has `weights[i]`, and is `position[i]` in `rows`, or -1."""
+
+    def spread(index: np.ndarray) -> np.ndarray:
+        used = position[index] >= 0
+        return np.bincount(position[index][used], weights[index][used], len(rows.x))
+
+    folds = []
+    for train, held in splits:
+        fold = _fold(spread(train), spread(held))
+        if fold.train.any() and len(fold.held):
+            folds.append(fold)
+        if 64 * len(folds) * len(rows.x) > memory_budget:
+            raise ValueError(
+                f"`cv` has too many splits of {len(rows.x):,} rows for `memory_budget`. Use fewer."
+            )
+    if not folds:
+        raise ValueError(
+            "`cv` gave no split with weighted rows on both sides. Pass a scikit-learn splitter or "
+            "a list of (train, test) indices; a generator is used up by the first fit."
+        )
     return folds
+
+
+def few_folds(folds: list[Fold]) -> list[Fold]:
+    """At most five, for work that is repeated on each. Small ones are pooled where they can be."""
+    if len(folds) <= _FOLDS:
+        return folds
+    pooled = []
+    for part in np.array_split(np.arange(len(folds)), _FOLDS):
+        last = folds[part[-1]]
+        train, held = last.train, np.zeros(len(last.train))
+        for fold in (folds[index] for index in part[::-1]):
+            common = np.minimum(train, fold.train)
+            if np.count_nonzero(common) < 0.75 * np.count_nonzero(last.train):
+                break
+            train, held[fold.held] = common, fold.held_weights
+        pooled.append(_fold(train, held))
+    return pooled

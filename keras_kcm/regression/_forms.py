@@ -46,6 +46,15 @@ class Form(abc.ABC):
     def block(self, x1: tf.Tensor, x2: tf.Tensor, compiled: bool = False) -> tf.Tensor:
         """`(n1, D), (n2, D) -> (n1, n2)`. `compiled` needs eager blocks of at most `TILE`."""
 
+    @abc.abstractmethod
+    def coordinates(self, x: np.ndarray | tf.Tensor) -> tf.Tensor:
+        """The rows where plain distance says roughly how alike the kernel finds them."""
+
+    def diagonal(self, x: tf.Tensor) -> tf.Tensor:
+        """`K(row, row)` for each row; only one value if they are all the same."""
+        x = tf.zeros((1, x.shape[1]), x.dtype) if self.stationary else x
+        return tf.linalg.diag_part(self.block(x, x))
+
     def worth_compiling(self, entries: int) -> bool:
         """Whether a job of this many entries should go through XLA."""
         return entries * self.cost > _COMPILE_ABOVE
@@ -179,6 +188,9 @@ class Mixture(Form):
             profile = Tables(*map(tf.constant, profile))
         return _run(_mixture, x1, x2, compiled, terms, profile, self.product)
 
+    def coordinates(self, x: np.ndarray | tf.Tensor) -> tf.Tensor:
+        return tf.multiply(x, self.terms.weights @ self.terms.inverse_scales)
+
 
 @tf.function(jit_compile=True, autograph=False)
 def _tangent(x1: tf.Tensor, x2: tf.Tensor, inverse_scales: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
@@ -207,6 +219,9 @@ class Tangent(Form):
     def block(self, x1: tf.Tensor, x2: tf.Tensor, compiled: bool = False) -> tf.Tensor:
         scales, bias = tf.constant(self.inverse_scales), tf.constant(self.bias)
         return _run(_tangent, x1, x2, compiled, scales, bias)
+
+    def coordinates(self, x: np.ndarray | tf.Tensor) -> tf.Tensor:
+        return tf.multiply(x, self.inverse_scales)
 
 
 class Average(Form):
@@ -239,3 +254,22 @@ class Average(Form):
             return tf.ensure_shape(values, (x1.shape[0], x2.shape[0]))
 
         return fold(tf.add, term, groups1 * groups2) / num_offsets**2
+
+    def coordinates(self, x: np.ndarray | tf.Tensor) -> tf.Tensor:
+        return self.base.coordinates(x)
+
+
+class Blend(Form):
+    """`(1 - share) base(x1, x2) + share base(x1 @ metric, x2 @ metric)`."""
+
+    def __init__(self, base: Form, metric: np.ndarray, share: float) -> None:
+        self.base, self.metric, self.share = base, metric, share
+        self.log_scale, self.stationary, self.cost = base.log_scale, base.stationary, 2 * base.cost
+
+    def block(self, x1: tf.Tensor, x2: tf.Tensor, compiled: bool = False) -> tf.Tensor:
+        mapped = self.base.block(tf.matmul(x1, self.metric), tf.matmul(x2, self.metric), compiled)
+        return (1 - self.share) * self.base.block(x1, x2, compiled) + self.share * mapped
+
+    def coordinates(self, x: np.ndarray | tf.Tensor) -> tf.Tensor:
+        plain, mapped = self.base.coordinates(x), self.base.coordinates(tf.matmul(x, self.metric))
+        return tf.concat([math.sqrt(1 - self.share) * plain, math.sqrt(self.share) * mapped], 1)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from keras_kcm._core import arguments
 from keras_kcm._core.types import Config
 from keras_kcm.regression import _checks
-from keras_kcm.regression._forms import TILE, Form, Tangent
+from keras_kcm.regression._forms import TILE, Blend, Form, Tangent
 from keras_kcm.regression._quadrature import MAX_SHAPE, Variance, matern_form
 
 _MAX_ENTRIES = 2**31
@@ -230,3 +230,90 @@ class NeuralTangent(ScaledKernel):
 
     def _build(self, num_features: int) -> Form:
         return Tangent(self.inverse_scales(num_features), self._bias)
+
+
+@keras.saving.register_keras_serializable(package="keras_kcm")
+class MetricBlend(Kernel):
+    """`(1 - share) kernel(x, x') + share kernel(x @ metric, x' @ metric)`.
+
+    The second term can follow a function that varies along oblique directions, or on a second
+    range. `kernel="auto"` learns such a kernel. Smoothing acts on each term in its own
+    coordinates, so the second's noise is added after the map.
+
+    Args:
+        kernel: Any kernel of this module.
+        metric: A matrix of shape `(D, D)`.
+        share: From 0 to 1.
+
+    >>> MetricBlend(RBF(1.0), [[1.0, 0.0], [1.0, 0.0]], share=1.0)([[0.0, 0.0]], [[1.0, -1.0]])
+    array([[1.]])
+    """
+
+    def __init__(self, kernel: Kernel, metric: ArrayLike, share: float = 0.5) -> None:
+        matrix = _checks.finite_array("metric", metric).copy()
+        if not isinstance(kernel, Kernel):
+            raise TypeError(f"`kernel` must be a kernel, such as `Matern()`, got {kernel!r}.")
+        if matrix.ndim != 2 or len(matrix) != matrix.shape[1]:
+            raise ValueError(f"`metric` must be a square matrix, got shape {matrix.shape}.")
+        if not arguments.is_real(share) or not 0 <= share <= 1:
+            raise ValueError(f"`share` must be from 0 to 1, got {share!r}.")
+        self._kernel, self._metric, self._share = kernel, matrix, float(share)
+
+    @property
+    def kernel(self) -> Kernel:
+        """That of both terms."""
+        return self._kernel
+
+    @property
+    def metric(self) -> np.ndarray:
+        """The map of the second term."""
+        return self._metric.copy()
+
+    @property
+    def share(self) -> float:
+        """The weight of the second term."""
+        return self._share
+
+    @property
+    def length_scale(self) -> np.ndarray:
+        """The length along each feature of one kernel with the curvature of this sum."""
+        size = len(self._metric)
+        with np.errstate(divide="ignore"):
+            return 1 / np.linalg.norm(self.form(size).coordinates(np.eye(size)), axis=1)
+
+    @property
+    def nu(self) -> float:
+        """The order of `kernel`."""
+        return getattr(self._kernel, "nu", math.inf)
+
+    def get_config(self) -> Config:
+        kernel = keras.saving.serialize_keras_object(self._kernel)
+        return {"kernel": kernel, "metric": self._metric.tolist(), "share": self._share}
+
+    @classmethod
+    def from_config(cls, config: Config) -> Kernel:
+        return cls(**{**config, "kernel": keras.saving.deserialize_keras_object(config["kernel"])})
+
+    def _build(self, num_features: int) -> Form:
+        if len(self._metric) != num_features:
+            raise ValueError(
+                f"`metric` has shape {self._metric.shape}, but there are {num_features} features."
+            )
+        return Blend(self._kernel.form(num_features), self._metric, self._share)
+
+    def frozen(self, num_features: int) -> Kernel:
+        return MetricBlend(self._kernel.frozen(num_features), self._metric, self._share)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, MetricBlend)
+            and (self._kernel, self._share) == (other._kernel, other._share)
+            and np.array_equal(self._metric, other._metric)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self._kernel, self._share))
+
+    def __repr__(self) -> str:
+        size = len(self._metric)
+        return f"MetricBlend({self._kernel!r}, <{size} x {size} metric>, share={self._share:.3g})"

@@ -1,153 +1,135 @@
-"""Fits a Matern kernel's order and length scales by Gaussian-process marginal likelihood.
+"""A Gaussian process's marginal likelihood, as a product over blocks of neighbouring rows.
 
-The likelihood is a product over small blocks of neighbouring rows. That costs far less than
-one large block, and unlike a random subset it sees the data at their true density.
+That costs far less than one large block, and unlike a random subset it sees the data at their
+true density. The covariance, up to a factor for each target, is
+
+    k(x / l) + exp(balance) k(x A) + exp(noise) / weight + exp(shared) [same group]
 """
 
 import functools
-import math
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from scipy.optimize import minimize
-from tqdm import tqdm
 
-from keras_kcm.regression._kernels import RBF, Kernel, Matern
-from keras_kcm.regression._profiles import (
-    CLOSED_ORDERS,
-    closed_form,
-    closed_form_slope,
-    squared_distances,
-)
-
-_BLOCK = 384
-# With many rows, covering the data matters more than the size of a block.
-_SMALL_BLOCK = 256
-_MAX_ROWS = 12_000  # In all blocks together.
-_CLOSE = 0.05  # Nats per row within which the likelihood does not settle the order.
-_PRIOR_WIDTH = 3.0  # Of a normal prior on log length scales; it matters only for few rows.
+from keras_kcm.regression._profiles import closed_form, closed_form_slope, squared_distances
 
 
-def negative_log_likelihood(
-    parameters: np.ndarray, x: tf.Tensor, y: tf.Tensor, nu: float
-) -> tuple[float, np.ndarray]:
-    """The value per target entry, up to a constant, and its gradient.
+class Blocks(NamedTuple):
+    """B blocks of n rows."""
 
-    `parameters` holds D log length scales and the log ratio of noise to signal variance; each
-    target's signal variance is maximised out. Shapes: `x` `(blocks, n, D)`, `y` `(blocks, n, T)`.
-    """
-    value, gradient = _traced(nu)(tf.constant(parameters), x, y)
-    return float(value), gradient.numpy()
+    x: tf.Tensor  # (B, n, D)
+    y: tf.Tensor  # (B, n, T)
+    weights: tf.Tensor  # (B, n)
+    groups: tf.Tensor  # (B, n); (B, 0) if no two rows share one
+
+
+class Parameters(NamedTuple):
+    """Those of the covariance, or a gradient in them."""
+
+    log_scales: np.ndarray  # (D,)
+    noise: float
+    shared: float
+    balance: float
+    metric: np.ndarray  # A, (D, r); with r = 0 its term is left out
+
+
+def negative_log_likelihood(at: Parameters, blocks: Blocks, nu: float) -> tuple[float, Parameters]:
+    """The value per target entry, up to a constant, and its gradient."""
+    graph = _traced(nu, bool(at.metric.size), bool(blocks.groups.shape[1]))
+    value, gradient = graph(_tensors(at), blocks)
+    return float(value), Parameters(*(part.numpy() for part in gradient))
+
+
+def mean_gradient_product(at: Parameters, blocks: Blocks, nu: float) -> np.ndarray:
+    """The mean of `grad f grad f'` over rows and targets, for the blocks' fits f: `(D, D)`."""
+    inverse_scales = np.exp(-at.log_scales)
+    term = _Term.of(nu, blocks.x * inverse_scales)
+    factor = tf.linalg.cholesky(term.matrix + _noise(_tensors(at), blocks))
+    total = np.zeros((len(inverse_scales),) * 2)
+    for weights in tf.unstack(tf.linalg.cholesky_solve(factor, blocks.y), axis=-1):
+        slopes = tf.reshape(term.pulls(weights[:, None]) * inverse_scales, (-1, len(total)))
+        total += tf.matmul(slopes, slopes, transpose_a=True).numpy() / len(slopes)
+    return total
+
+
+def _tensors(at: Parameters) -> Parameters:
+    return Parameters(*(tf.constant(part, tf.float64) for part in at))
+
+
+class _Term(NamedTuple):
+    z: tf.Tensor
+    matrix: tf.Tensor
+    slopes: tf.Tensor
+
+    @classmethod
+    def of(cls, nu: float, z: tf.Tensor) -> "_Term":
+        squared = squared_distances(z, z)
+        matrix = closed_form(nu, squared)
+        return cls(z, matrix, closed_form_slope(nu, squared, matrix))
+
+    def pulls(self, outer: tf.Tensor) -> tf.Tensor:
+        """Row i of the derivative of `sum_j outer[i, j] k(z_i, z_j)` in `z_i`."""
+        slopes = outer * self.slopes
+        return 2 * (tf.reduce_sum(slopes, -1, keepdims=True) * self.z - tf.matmul(slopes, self.z))
+
+
+def _same_group(blocks: Blocks) -> tf.Tensor:
+    return tf.cast(blocks.groups[:, None] == blocks.groups[:, :, None], tf.float64)
+
+
+def _noise(at: Parameters, blocks: Blocks) -> tf.Tensor:
+    noise = tf.linalg.diag(tf.exp(at.noise) / blocks.weights)
+    if blocks.groups.shape[1] == 0:
+        return noise
+    return noise + tf.exp(at.shared) * _same_group(blocks)
 
 
 @functools.cache
-def _traced(nu: float) -> tf.types.experimental.PolymorphicFunction:
-    """One graph for each order, whatever the shapes."""
-    specs = [tf.TensorSpec([None] * rank, tf.float64) for rank in (1, 3, 3)]
-    graph = tf.function(lambda *arguments: _evaluate(nu, *arguments), autograph=False)
+def _traced(
+    nu: float, has_metric: bool, has_groups: bool
+) -> tf.types.experimental.PolymorphicFunction:
+    """One graph for each kind of covariance, whatever the shapes."""
+
+    def spec(rank: int) -> tf.TensorSpec:
+        return tf.TensorSpec([None] * rank, tf.float64)
+
+    groups = tf.TensorSpec((None, None if has_groups else 0), tf.int64)
+    specs = Parameters(*map(spec, (1, 0, 0, 0, 2))), Blocks(spec(3), spec(3), spec(2), groups)
+    graph = tf.function(lambda at, blocks: _evaluate(at, blocks, nu, has_metric), autograph=False)
     return graph.get_concrete_function(*specs)
 
 
 def _evaluate(
-    nu: float, parameters: tf.Tensor, x: tf.Tensor, y: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    blocks, size, num_targets = tf.unstack(tf.cast(tf.shape(y), tf.float64))
-    count, noise = blocks * size, tf.exp(parameters[-1])
-    z = (x - tf.reduce_mean(x, 1, keepdims=True)) * tf.exp(-parameters[:-1])
-    squared = squared_distances(z, z)
-    matrix = closed_form(nu, squared)
-    identity = tf.eye(tf.shape(y)[1], dtype=tf.float64)
-    factor = tf.linalg.cholesky(matrix + noise * identity)
-    half = tf.linalg.triangular_solve(factor, identity)
+    at: Parameters, blocks: Blocks, nu: float, has_metric: bool
+) -> tuple[tf.Tensor, Parameters]:
+    num_blocks, size, num_targets = tf.unstack(tf.cast(tf.shape(blocks.y), tf.float64))
+    count = num_blocks * size
+    x = blocks.x - tf.reduce_mean(blocks.x, 1, keepdims=True)
+    first = _Term.of(nu, x * tf.exp(-at.log_scales))
+    covariance = first.matrix + _noise(at, blocks)
+    if has_metric:
+        second = _Term.of(nu, tf.matmul(x, at.metric))
+        covariance += tf.exp(at.balance) * second.matrix
+    factor = tf.linalg.cholesky(covariance)
+    half = tf.linalg.triangular_solve(factor, tf.eye(tf.shape(x)[1], dtype=tf.float64))
     inverse = tf.matmul(half, half, transpose_a=True)
-    weights = tf.matmul(inverse, y)
-    variances = tf.reduce_sum(weights * y, (0, 1)) / count + 1e-30
+    weights = tf.matmul(inverse, blocks.y)
+    variances = tf.reduce_sum(weights * blocks.y, (0, 1)) / count + 1e-30
     log_determinant = 2 * tf.reduce_sum(tf.math.log(tf.linalg.diag_part(factor)))
     value = (tf.reduce_mean(tf.math.log(variances)) + log_determinant / count) / 2
 
-    # Twice the derivative of count * value in each entry of the matrix.
+    # Twice the derivative of count * value in each entry of the covariance.
     outer = inverse - tf.matmul(weights / (variances * num_targets), weights, transpose_b=True)
-    slopes = outer * closed_form_slope(nu, squared, matrix)
-    pulls = tf.reduce_sum(slopes, -1, keepdims=True) * z - tf.matmul(slopes, z)
-    by_scale = -2 * tf.reduce_sum(z * pulls, (0, 1))
-    by_noise = noise * tf.reduce_sum(tf.linalg.trace(outer)) / 2
-    return value, tf.concat([by_scale, [by_noise]], 0) / count
-
-
-def _neighborhoods(z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Indices `(blocks, n)` of equal cells, cut at medians along their principal axes."""
-    cells = [np.arange(len(z))]
-    while len(cells[0]) > (_BLOCK if len(cells) <= 8 else _SMALL_BLOCK):
-        halves = []
-        for cell in cells:
-            centered = z[cell] - z[cell].mean(0)
-            axis = rng.standard_normal(z.shape[1])
-            for _ in range(8):
-                axis = np.einsum("n,nd->d", np.einsum("nd,d->n", centered, axis), centered)
-                axis /= np.linalg.norm(axis) or 1
-            ordered, half = cell[np.argsort(np.einsum("nd,d->n", centered, axis))], len(cell) // 2
-            halves += [ordered[:half], ordered[half : 2 * half]]
-        cells = halves
-    return rng.permutation(np.array(cells))[: _MAX_ROWS // len(cells[0])]
-
-
-def _revived(parameters: np.ndarray) -> np.ndarray:
-    """Caps scales at 20 times the shortest: longer ones have no gradient by which to return."""
-    scales = parameters[:-1]
-    return np.append(np.minimum(scales, scales.min() + 3), parameters[-1])
-
-
-def likely_kernels(
-    x: np.ndarray, y: np.ndarray, rng: np.random.Generator, progress: tqdm
-) -> list[Kernel]:
-    """The most likely kernel of order 1/2, 3/2, 5/2 or infinity, and a close runner-up if any.
-
-    Constant features get an infinite length scale.
-    """
-    varies = np.ptp(x, axis=0) > 0
-    spread = x[:, varies].std(0)
-    z = x[:, varies] / spread
-    y = y[:, y.any(0)]
-    y = y / np.abs(y).max(0)
-    prior = np.full(z.shape[1], math.log(max(z.shape[1], 1)) / 2)
-
-    def optimize(rows: np.ndarray, nu: float, start: np.ndarray) -> tuple[float, np.ndarray]:
-        blocks, targets = tf.constant(z[rows]), tf.constant(y[rows])
-        precision = 1 / (_PRIOR_WIDTH**2 * rows.size)
-
-        def objective(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-            progress.update()
-            value, gradient = negative_log_likelihood(parameters, blocks, targets, nu)
-            if not math.isfinite(value):  # The factorisation failed; the search backs off.
-                return 1e3, np.zeros_like(parameters)
-            away = parameters[:-1] - prior
-            return value + precision * away @ away / 2, gradient + np.append(precision * away, 0)
-
-        bounds = [(-7.0, 9.0)] * len(prior) + [(-16.0, 4.0)]
-        options = {"ftol": 1e-4, "maxfun": 30 if len(rows) == 1 else 15}
-        result = minimize(
-            objective, start, method="L-BFGS-B", jac=True, bounds=bounds, options=options
-        )
-        return result.fun, result.x
-
-    def kernel(nu: float, parameters: np.ndarray) -> Kernel:
-        length_scale = np.full(x.shape[1], math.inf)
-        length_scale[varies] = spread * np.exp(parameters[:-1])
-        return RBF(length_scale) if nu == math.inf else Matern(length_scale, nu)
-
-    start = np.append(prior, -3.0)
-    if not z.size or not y.size:
-        return [kernel(1.5, start)]
-    # A random subset gives the metric in which rows are neighbours, and a start for each order.
-    subset = rng.permutation(len(z))[None, :_BLOCK]
-    fits = {nu: optimize(subset, nu, start) for nu in CLOSED_ORDERS}
-    if len(z) > _BLOCK:
-        _, metric = min(fits.values(), key=lambda fit: fit[0])
-        rows = _neighborhoods(z * np.exp(-metric[:-1]), rng)
-        fits = {
-            nu: optimize(rows, nu, _revived(parameters)) for nu, (_, parameters) in fits.items()
-        }
-    ranked = sorted(fits, key=lambda nu: fits[nu][0])
-    return [
-        kernel(nu, fits[nu][1]) for nu in ranked[:2] if fits[nu][0] < fits[ranked[0]][0] + _CLOSE
-    ]
+    by_scale = -tf.reduce_sum(first.z * first.pulls(outer), (0, 1))
+    by_noise = tf.exp(at.noise) * tf.reduce_sum(tf.linalg.diag_part(outer) / blocks.weights) / 2
+    by_shared = by_balance = tf.zeros((), tf.float64)
+    by_metric = tf.zeros_like(at.metric)
+    if blocks.groups.shape[1] != 0:
+        by_shared = tf.exp(at.shared) * tf.reduce_sum(outer * _same_group(blocks)) / 2
+    if has_metric:
+        by_balance = tf.exp(at.balance) * tf.reduce_sum(outer * second.matrix) / 2
+        pulls = tf.matmul(x, second.pulls(outer), transpose_a=True)
+        by_metric = tf.exp(at.balance) * tf.reduce_sum(pulls, 0)
+    gradient = by_scale, by_noise, by_shared, by_balance, by_metric
+    return value, Parameters(*(part / count for part in gradient))

@@ -1,14 +1,19 @@
 """Chooses a solver and shares the memory budget, before anything large is allocated."""
 
+import os
 from typing import NamedTuple
 
 from keras_kcm.regression._operators import DENSE_ROWS, TILE_BYTES, count_tiles
 
-SOLVERS = ("auto", "eigen", "lanczos", "low_rank")
+SOLVERS = ("auto", "eigen", "lanczos", "low_rank", "local")
 _WORKSPACE = 24 * TILE_BYTES  # Tiles in flight and the temporaries of one block.
 _MIN_PRODUCTS = 64
-_MAX_RECOMPUTED = 512  # Tiles per product beyond which "auto" turns to low rank.
-_DEFAULT_CENTERS = 3072
+# Rows up to which "auto" solves exactly when it also chooses the steps. Given steps ask for one
+# particular iterate, and get it until too many tiles are computed again for each product.
+_EXACT_ROWS = 12_288
+_MAX_RECOMPUTED = 512
+_DEFAULT_CENTERS = {"low_rank": 3072, "local": 1024}
+_CELL_SIZES = (2048, 1024, 512, 256)
 
 
 class Limits(NamedTuple):
@@ -18,6 +23,7 @@ class Limits(NamedTuple):
     memory_budget: float
     max_products: int
     num_centers: int | None
+    prefers_exact: bool = False
 
 
 class Plan(NamedTuple):
@@ -27,6 +33,8 @@ class Plan(NamedTuple):
     max_products: int = 0
     matrix_bytes: int = 0
     num_centers: int = 0
+    cell_size: int = 0
+    workers: int = 0
 
 
 def plan(limits: Limits, shape: tuple[int, int], num_targets: int, fold_sizes: list[int]) -> Plan:
@@ -34,8 +42,8 @@ def plan(limits: Limits, shape: tuple[int, int], num_targets: int, fold_sizes: l
     num_rows, num_features = shape
     systems, held_out = len(fold_sizes) + 1, sum(fold_sizes)
     runs = systems * num_targets
-    # Copies of the data, and the vectors of a Lanczos step.
-    fixed = _WORKSPACE + 8 * num_rows * (4 * num_features + 8 * runs)
+    # Copies of the data, each row's neighbours, and the vectors of a Lanczos step.
+    fixed = _WORKSPACE + 8 * num_rows * (4 * num_features + 32 + 8 * runs)
     free = limits.memory_budget - fixed
 
     def require(size: float, route: str) -> None:
@@ -64,23 +72,38 @@ def plan(limits: Limits, shape: tuple[int, int], num_targets: int, fold_sizes: l
         require(eigen_bytes, "eigendecomposition")
         return Plan("eigen")
 
-    if limits.solver != "low_rank":
+    if limits.solver in ("auto", "lanczos"):
         dense_bytes = 16 * num_rows**2 if num_rows <= DENSE_ROWS else 0
         spare = free - (dense_bytes or count_tiles(num_rows) * TILE_BYTES)
         products = affordable(num_rows, max(spare, free / 5))
         needed = dense_bytes + lanczos_bytes(num_rows, products)
         max_tiles = int((free - needed) // TILE_BYTES)
-        practical = needed <= free and count_tiles(num_rows) - max_tiles <= _MAX_RECOMPUTED
+        # Against a fixed share of the budget, so that more rows never bring the exact route back.
+        recomputed = count_tiles(num_rows) - 0.8 * free / TILE_BYTES
+        practical = recomputed <= _MAX_RECOMPUTED and needed <= free
+        practical &= limits.prefers_exact or num_rows <= _EXACT_ROWS
         if limits.solver == "lanczos" or practical or num_rows <= DENSE_ROWS:
             require(needed, "Lanczos")
             return Plan("lanczos", products, max_tiles * TILE_BYTES)
 
     def low_rank_bytes(centers: int) -> int:
-        return 8 * centers * (4 * centers + 2 * held_out + 4096)
+        return 8 * centers * ((2 * systems + 3) * centers + 2 * held_out + 4096)
 
-    centers = min(limits.num_centers or _DEFAULT_CENTERS, num_rows)
+    solver = "low_rank" if limits.solver == "low_rank" else "local"
+    centers = min(limits.num_centers or _DEFAULT_CENTERS[solver], num_rows)
     while not limits.num_centers and centers > 256 and low_rank_bytes(centers) > 0.75 * free:
         centers = max(256, centers - 256)
     products = affordable(centers, free - low_rank_bytes(centers))
     require(low_rank_bytes(centers) + lanczos_bytes(centers, products), f"{centers:,} centres")
-    return Plan("low_rank", products, num_centers=centers)
+    if solver == "low_rank":
+        return Plan(solver, products, num_centers=centers)
+
+    # A row is in three cells, and each held-out row has a share in every cell.
+    for size in _CELL_SIZES:
+        kept = 8 * num_rows * (6 * (num_targets + 1) + 6 * held_out // size)
+        cell_bytes = 8 * size * (4 * size + 256 * num_targets)
+        if kept + cell_bytes <= free:
+            break
+    require(kept + cell_bytes, f"cells of {size} rows")
+    workers = min(os.cpu_count() or 1, int((free - kept) // cell_bytes))
+    return Plan(solver, products, num_centers=centers, cell_size=size, workers=workers)

@@ -45,33 +45,36 @@ class KernelMatrix:
     """Multiplies by `K(x, x)`, keeping tiles of its lower triangle within `max_bytes`.
 
     The other tiles are computed again for every product. Products are limited by memory
-    traffic, so float32 tiles make them twice as fast; `rounding` then estimates the error of
-    the product with a unit vector.
+    traffic, so float32 tiles make them twice as fast.
     """
 
     def __init__(self, form: Form, x: np.ndarray, max_bytes: int, dtype: str = "float64") -> None:
         self._form, self._size, self._dtype = form, len(x), np.dtype(dtype)
-        self.rounding = 0.0
         self._dense = form.matrix(x, x) if len(x) <= DENSE_ROWS else None
         if self._dense is None:
             self._blocks = [pad_rows(rows, TILE) for rows in tiles(x)]
             self._rows, self._columns = np.tril_indices(len(self._blocks))
             count = min(max_bytes // (self._dtype.itemsize * TILE**2), len(self._rows))
             self._stored = [self._compute(index) for index in range(count)]
-            if dtype != "float64":
-                self.rounding = self._measure_rounding()
 
     def _compute(self, index: int) -> tf.Tensor:
         rows, columns = self._blocks[self._rows[index]], self._blocks[self._columns[index]]
         return tf.cast(self._form.block(rows, columns, compiled=True), self._dtype)
 
-    def _measure_rounding(self) -> float:
-        """Twice the error on the first tile, scaled up as for independent errors in the rest."""
+    def rounding(self, num_vectors: int) -> float:
+        """Estimates the error of a product with a unit vector, when so many are taken at once.
+
+        It is twice the error on one tile, scaled up as for independent errors in the rest. The
+        number matters: a GPU may round a product of matrices to 10 bits, and not one with a vector.
+        """
+        if self._dense is not None or self._dtype == np.float64:
+            return 0.0
         tile = self._form.block(self._blocks[0], self._blocks[0], compiled=True)
-        probe = np.random.default_rng(0).standard_normal((1, TILE)) / math.sqrt(TILE)
-        rounded = tf.cast(probe, self._dtype) @ tf.cast(tile, self._dtype)
-        error = np.linalg.norm(tf.matmul(probe, tile).numpy() - rounded.numpy())
-        return float(2 * error * math.sqrt(len(self._blocks)))
+        probes = np.random.default_rng(0).standard_normal((1, num_vectors, TILE)) / math.sqrt(TILE)
+        rounded = tf.constant(probes.astype(self._dtype))
+        products = np.array(_apply([tf.cast(tile, self._dtype)], rounded, rounded))
+        errors = np.linalg.norm(products - tf.matmul(probes, tile).numpy(), axis=-1)
+        return float(2 * errors.mean(-1).max() * math.sqrt(len(self._blocks)))
 
     def __call__(self, vectors: np.ndarray) -> np.ndarray:
         """`vectors @ K`, for rows of shape `(c, n)`."""

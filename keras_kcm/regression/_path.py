@@ -1,10 +1,13 @@
 """Follows the path of gradient descent and picks where to stop."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 import numpy as np
+from matplotlib.axes import Axes
 
+from keras_kcm.regression._rows import held_weights
 from keras_kcm.regression._spectrum import Descent, Spectrum
 from keras_kcm.regression._systems import System
 
@@ -26,6 +29,23 @@ class ValidationPath:
     rmse: np.ndarray
 
 
+def plot_paths(
+    path: ValidationPath, chosen: int, cells: ValidationPath | None, unit: str, ax: Axes | None
+) -> Axes:
+    """Draws a fit's path with its stopping time, and that of its cells if it has any."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(layout="constrained")[1]
+    (line,) = ax.semilogx(path.num_steps, path.rmse, marker=".")
+    ax.axvline(chosen, color=line.get_color(), linestyle="--", label=f"chosen: {chosen:.2g} steps")
+    if cells is not None:
+        ax.semilogx(cells.num_steps, cells.rmse, marker=".", label="the cells, from there")
+    ax.set(xlabel="Gradient steps", ylabel=f"Held-out RMSE{unit}")
+    ax.legend()
+    return ax
+
+
 class Stop(NamedTuple):
     """A point on the path."""
 
@@ -33,27 +53,26 @@ class Stop(NamedTuple):
     residual: float
     converged: bool
     spectra: list[Spectrum]
-    row_errors: np.ndarray  # The squared error of each held-out row.
+    misses: np.ndarray  # (h, T): the prediction less the target, at each held-out row.
     path: ValidationPath | None
 
 
-def _row_errors(
+def _misses(
     system: System, spectra: list[Spectrum], descent: Descent, steps: np.ndarray
-) -> np.ndarray:
-    """Squared errors `(held-out rows, P)`, averaged over targets."""
-    errors = np.zeros((len(system.held_out), len(steps)))
-    num_targets = system.y.shape[1]
-    edges = np.cumsum([0, *map(len, system.folds)])
+) -> Iterator[tuple[slice, int, np.ndarray]]:
+    """For each run, its place among the held-out rows, its target, and its errors `(rows, P)`."""
+    y = system.rows.y
+    edges = np.cumsum([0, *(len(fold.held) for fold in system.folds)])
     for run, spectrum in enumerate(spectra):
-        index, target = divmod(run, num_targets)
-        if len(system.folds[index]):
-            rows = slice(edges[index], edges[index + 1])
-            predictions = spectrum.read_out(spectrum.coordinates(descent, steps))[rows]
-            errors[rows] += np.square(predictions - system.y[system.folds[index], target, None])
-    return errors / num_targets
+        index, target = divmod(run, y.shape[1])
+        if len(held := system.folds[index].held):
+            place = slice(edges[index], edges[index + 1])
+            predictions = spectrum.read_out(spectrum.coordinates(descent, steps))[place]
+            yield place, target, predictions - y[held, target, None]
 
 
-def _earliest_best(errors: np.ndarray) -> int:
+def earliest_best(errors: np.ndarray) -> int:
+    """The first index whose squared error is as good as the least."""
     return int(np.argmax(errors <= (1 + _FLAT) * errors.min()))
 
 
@@ -78,18 +97,20 @@ def _follow(
 ) -> Stop | None:
     """Returns `None` as soon as float32 rounding would take half of the tolerance."""
     steps = STOPPING_TIMES if num_steps is None else np.array([num_steps])
-    size = np.sqrt(np.mean(np.square(system.y))) or 1.0
+    y, weights = system.rows.y, held_weights(system.folds)
+    size = np.sqrt(np.average(np.square(y), 0, system.rows.weights).mean()) or 1.0
     for spectra in system.rounds(dtype):
         descent.check_stable(max(spectrum.eigenvalues[-1] for spectrum in spectra))
         rounding = system.rounding * np.max([each.gain(descent, steps) for each in spectra], 0)
         unsolved = np.max([each.residual(descent, steps) for each in spectra], 0)
         residuals = rounding + unsolved * system.residual_scale(descent, steps)
-        rows = _row_errors(system, spectra, descent, steps)
-        errors = rows.sum(0) / max(len(rows), 1)
+        errors = np.zeros(len(steps))
+        for place, _, part in _misses(system, spectra, descent, steps):
+            errors += np.einsum("h,hp->p", weights[place], np.square(part)) / y.shape[1]
         relative = np.sqrt(errors) / size
         allowed = np.clip(0.03 * relative, tolerance or 1e-5, tolerance or 5e-3)
         resolved = residuals <= allowed
-        best = _earliest_best(errors)
+        best = earliest_best(errors)
         system.progress.set_postfix_str(
             f"{steps[best]:.2g} steps, residual {residuals[best]:.1e}", refresh=False
         )
@@ -99,10 +120,13 @@ def _follow(
             break
     converged = bool(resolved[best])
     if not converged and resolved.any():  # Settle for a time whose iterate is known.
-        best = _earliest_best(np.where(resolved, errors, np.inf))
+        best = earliest_best(np.where(resolved, errors, np.inf))
     path = None
     if num_steps is None:
         shown = np.logical_and.accumulate(residuals <= 0.2 * relative)
         shown[: best + 1] = True
         path = ValidationPath(steps[shown], np.sqrt(errors[shown]))
-    return Stop(int(steps[best]), float(residuals[best]), converged, spectra, rows[:, best], path)
+    misses = np.zeros((len(weights), y.shape[1]))
+    for place, target, part in _misses(system, spectra, descent, steps[[best]]):
+        misses[place, target] = part[:, 0]
+    return Stop(int(steps[best]), float(residuals[best]), converged, spectra, misses, path)

@@ -11,7 +11,7 @@ from keras_kcm._core.types import Config
 from keras_kcm.noise.config import as_additive, deserialize, serialize
 from keras_kcm.regression import _checks
 from keras_kcm.regression._forms import Average, Form
-from keras_kcm.regression._kernels import Kernel, StationaryKernel
+from keras_kcm.regression._kernels import Kernel, MetricBlend, StationaryKernel
 from keras_kcm.regression._quadrature import MAX_SHAPE, Variance
 
 MAX_SAMPLES = 10_000
@@ -49,6 +49,9 @@ def smoothed(
         num_samples = _checks.count("num_samples", num_samples, maximum=MAX_SAMPLES)
     seed = _checks.count("seed", seed, 0, 2**31 - 1)
     noise = as_additive(noise, "Kernel regression")
+    if noise is not None and isinstance(kernel, MetricBlend):
+        terms = smoothed(kernel.kernel, noise, num_samples, seed=seed)
+        return MetricBlend(terms, kernel.metric, kernel.share)
     return kernel if noise is None else SmoothedKernel(kernel, noise, num_samples, seed)
 
 

@@ -7,21 +7,26 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from keras_kcm.regression._folds import few_folds
 from keras_kcm.regression._forms import Form
+from keras_kcm.regression._local import Local, LocalDescent
 from keras_kcm.regression._memory import Limits, Plan
 from keras_kcm.regression._path import Stop, follow
+from keras_kcm.regression._rows import Fold, Rows
 from keras_kcm.regression._spectrum import Descent
 from keras_kcm.regression._systems import EigenSystem, LanczosSystem, LowRankSystem, System
 
 
 class Fit(NamedTuple):
-    """`f(x) = form(x, centers) @ weights`, and how it was reached."""
+    """`f(x) = form(x, centers) @ weights`, plus the cells if any, and how it was reached."""
 
     centers: np.ndarray
     weights: np.ndarray
     descent: Descent
     stop: Stop
     num_products: int
+    folds: list[Fold]  # Those of `stop.misses`.
+    local: Local | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,35 +42,43 @@ class Training:
     seed: int
     progress: tqdm
 
-    def descent(self, form: Form, x: np.ndarray) -> Descent:
-        """The update for all rows `x`."""
+    def descent(self, form: Form, rows: Rows) -> Descent:
+        """The update for all `rows`."""
         if self.step_size is None:
-            step_size = 1 / (2 * len(x) * (form.peak(x) or 1))
+            step_size = 1 / (2 * rows.weights.sum() * (form.peak(rows.x) or 1))
         else:
             step_size = self.step_size * math.exp(form.log_scale)
         return Descent(step_size, self.weight_decay, form.log_scale)
 
-    def system(
-        self, form: Form, x: np.ndarray, y: np.ndarray, folds: list[np.ndarray], route: Plan
-    ) -> System:
+    def system(self, form: Form, rows: Rows, folds: list[Fold], route: Plan) -> System:
         """The system that `route` calls for."""
-        if route.solver == "low_rank":
-            system = LowRankSystem(form, x, y, folds, route, self.progress)
-            system.choose_centers(np.random.default_rng(self.seed))
-            return system
-        kind = EigenSystem if route.solver == "eigen" else LanczosSystem
-        return kind(form, x, y, folds, route, self.progress)
+        kinds = {"eigen": EigenSystem, "lanczos": LanczosSystem}
+        return kinds.get(route.solver, LowRankSystem)(form, rows, folds, route, self.progress)
 
-    def run(
-        self, form: Form, x: np.ndarray, y: np.ndarray, folds: list[np.ndarray], route: Plan
-    ) -> Fit:
-        """Descends on all rows; `folds` are needed only to choose the number of steps."""
-        descent = self.descent(form, x)
-        system = self.system(form, x, y, [*folds, np.zeros(0, np.int64)], route)
+    def run(self, form: Form, rows: Rows, folds: list[Fold], route: Plan) -> Fit:
+        """Descends on all rows, and without each fold to see the held-out error."""
+        descent, num_targets = self.descent(form, rows), rows.y.shape[1]
+        is_local = route.solver == "local"
+        folds = few_folds(folds) if is_local else folds
+        system = self.system(form, rows, [*folds, Fold.whole(rows)], route)
         tolerance = self.tolerance or (None if self.num_steps is None else 1e-8)
         stop = follow(system, descent, self.num_steps, tolerance)
+        spectra = stop.spectra if is_local else stop.spectra[-num_targets:]
         steps = np.array([stop.num_steps])
-        final = stop.spectra[-y.shape[1] :]
-        coefficients = np.hstack([each.expand(each.coordinates(descent, steps)) for each in final])
-        weights = system.weights(coefficients)
-        return Fit(system.centers, weights, descent, stop, system.num_products)
+        weights = system.weights(
+            np.hstack([each.expand(each.coordinates(descent, steps)) for each in spectra])
+        )
+        centers, num_products = system.centers, system.num_products
+        stop, local = stop._replace(spectra=[]), None
+        if is_local:
+            del system, spectra
+            fitted = np.split(form.expand(rows.x, centers, weights), len(folds) + 1, 1)
+            local = LocalDescent(form, rows, descent, route, self.progress).run(
+                folds, [rows.y - each for each in fitted], steps[0], self.num_steps, self.tolerance
+            )
+            stop = stop._replace(
+                misses=local.misses,
+                residual=max(stop.residual, local.residual),
+                converged=stop.converged and local.residual <= (self.tolerance or 5e-3),
+            )
+        return Fit(centers, weights[:, -num_targets:], descent, stop, num_products, folds, local)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_kcm import noise
-from keras_kcm.regression import RBF, Matern, TensorMatern
+from keras_kcm.regression import RBF, Matern, SmoothedKernelRegressor, TensorMatern
 
 VALUES = json.loads(Path(__file__).with_name("regression_reference.json").read_text())
 
@@ -46,3 +46,21 @@ def wave(num_rows, num_features=2, label_noise=0.1, seed=0):
 
 def rmse(a, b):
     return np.sqrt(np.mean(np.square(a - b)))
+
+
+def slope(num_rows, label_noise=0.1, seed=0):
+    """Three normal features, of which the last is idle."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(num_rows, 3))
+    return x, np.sin(2 * x[:, 0]) + x[:, 1] + label_noise * rng.normal(size=num_rows)
+
+
+def fitted(x, y, sample_weight=None, groups=None, **options):
+    return SmoothedKernelRegressor(verbose=False, **options).fit(x, y, sample_weight, groups)
+
+
+def slope_error(model):
+    """Against the noiseless truth, short of the tails, where a few rows would decide it."""
+    x, truth = slope(1000, 0, seed=99)
+    inside = (np.abs(x) < 2.5).all(1)
+    return rmse(model.predict(x[inside]), truth[inside])

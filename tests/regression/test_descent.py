@@ -4,14 +4,22 @@ import re
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import kernels as peer
 from sklearn.kernel_ridge import KernelRidge
 
 from keras_kcm import noise
-from keras_kcm.regression import RBF, Matern, NeuralTangent, SmoothedKernelRegressor, smoothed
+from keras_kcm.regression import (
+    RBF,
+    Matern,
+    NeuralTangent,
+    SmoothedKernelRegressor,
+    _operators,
+    smoothed,
+)
 from keras_kcm.regression._memory import Limits, plan
-from keras_kcm.regression._operators import TILE_BYTES, KernelMatrix, count_tiles
+from keras_kcm.regression._operators import KernelMatrix
 from tests.regression.reference import VALUES, kernel_of, literal_loop, noise_of, rmse, wave
 
 X, Y = wave(100)
@@ -138,20 +146,32 @@ def test_what_exceeds_the_budget_is_refused_with_an_estimate(options, message):
         SmoothedKernelRegressor(**options).fit(*wave(100_000))
 
 
-@pytest.mark.parametrize(
-    ("num_rows", "solver", "all_stored"),
-    [
-        (500, "eigen", None),
-        (25_000, "lanczos", True),
-        (38_000, "lanczos", False),
-        (100_000, "low_rank", None),
-    ],
-)
-def test_the_route_follows_the_size(num_rows, solver, all_stored):
-    route = plan(
-        Limits("auto", 4 * 2**30, 2000, None), (num_rows, 8), 1, [min(num_rows // 5, 2000)]
-    )
-    assert route.solver == solver
-    if solver == "lanczos":
-        assert (route.matrix_bytes >= count_tiles(num_rows) * TILE_BYTES) == all_stored
-        assert route.matrix_bytes + 16 * route.max_products * num_rows < 4 * 2**30
+@pytest.mark.parametrize(("steps_are_given", "last_exact"), [(False, 12_288), (True, 40_000)])
+def test_more_rows_never_bring_an_earlier_route_back(steps_are_given, last_exact):
+    limits, order = Limits("auto", 4 * 2**30, 2000, None, steps_are_given), []
+    for num_rows in (500, last_exact, *range(last_exact + 50, 50_000, 50), 10**6):
+        route = plan(limits, (num_rows, 8), 1, [min(num_rows // 5, 2000)])
+        order.append(["eigen", "lanczos", "local"].index(route.solver))
+        if route.solver == "lanczos":
+            assert route.matrix_bytes + 8 * route.max_products * num_rows < 4 * 2**30
+    assert order == sorted(order) and order[:2] == [0, 1] and order[-1] == 2
+
+
+def test_products_that_round_like_tf32_are_noticed(monkeypatch):
+    """A GPU rounds float32 products of matrices to 10 bits, but not those with a vector."""
+    product = _operators._apply
+
+    def ten_bits(values):
+        return tf.bitcast(tf.bitcast(values, tf.int32) + 2**12 & -(2**13), tf.float32)
+
+    def on_a_gpu(group, left, right):
+        if left.dtype == tf.float32 and left.shape[1] > 4:
+            group, left, right = list(map(ten_bits, group)), ten_bits(left), ten_bits(right)
+        return product(group, left, right)
+
+    monkeypatch.setattr(_operators, "_apply", on_a_gpu)
+    x, y = wave(2100)
+    y = np.stack([y + k * x[:, 0] for k in range(5)], 1)
+    model = exact(RBF(1.0), None, 1e14, 1e-4, 1e-5, tolerance=1e-3).fit(x, y)
+    ridge = KernelRidge(alpha=0.1, kernel="rbf", gamma=0.5).fit(x, y)
+    assert model.converged_ and rmse(model.predict(x), ridge.predict(x)) < 1e-3 * rmse(y, 0)

@@ -8,7 +8,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+import keras_kcm
 from keras_kcm.regression import RBF, Matern, SmoothedKernelRegressor
+from tests.helpers import ROOT
 from tests.regression.reference import rmse, wave
 
 X, Y = wave(50)
@@ -71,6 +73,10 @@ def test_targets_keep_their_shape_and_units(clean):
     np.testing.assert_allclose(both, np.stack([clean, 1000 * clean + 5], 1), rtol=1e-4)
 
 
+def test_the_order_of_the_rows_does_not_matter(clean):
+    np.testing.assert_allclose(predictions(X[::-1], Y[::-1]), clean, atol=1e-9)
+
+
 def test_copies_of_rows_do_not_cause_overfitting():
     x, y = wave(80, label_noise=0.5)
     x_new, truth = wave(300, label_noise=0, seed=1)
@@ -111,7 +117,11 @@ def test_progress_follows_verbose(capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"x": X * np.nan}, "NaN"),
+        ({"x": X * np.nan}, "NaN.*Pipeline"),
+        ({"x": np.full((50, 2), "red")}, "red.*Pipeline"),
+        ({"cv": 1}, "cv"),
+        ({"cv": []}, "no split"),
+        ({"keep_outliers": "no"}, "True or False"),
         ({"y": np.full(50, np.inf)}, "infinity"),
         ({"x_new": X[:, :1], "kernel": RBF()}, "expecting 2 features"),
         ({"x": X[:1], "y": Y[:1]}, "1 sample"),
@@ -130,3 +140,19 @@ def test_progress_follows_verbose(capsys, monkeypatch):
 def test_bad_input_is_explained(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         predictions(**options)
+
+
+def test_the_documented_pipeline_takes_categories_and_missing_cells():
+    pd = pytest.importorskip("pandas")
+    manual = (ROOT / "docs/regression.md").read_text("utf-8")
+    code = manual.split("## Categories and missing cells")[1].split("```python")[1].split("```")[0]
+    scope = {"kcm": keras_kcm}
+    exec(code, scope)
+    rng = np.random.default_rng(0)
+    size, kind = rng.normal(size=300), rng.integers(3, size=300)
+    table = pd.DataFrame({"size": size, "kind": np.array(["a", "b", None])[kind]})
+    y = np.where(size > 1, 5, np.sin(size)) + kind
+    table.loc[size > 1, "size"] = np.nan  # That a cell is missing tells something.
+    pipeline = scope["pipeline"].fit(table[:200], y[:200])
+    assert pipeline.score(table[200:], y[200:]) > 0.99
+    assert np.isfinite(pipeline.predict(table.assign(kind="new"), return_std=True)).all()

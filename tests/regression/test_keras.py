@@ -8,12 +8,20 @@ import pytest
 import tensorflow as tf
 
 from keras_kcm import noise
-from keras_kcm.regression import RBF, Matern, NeuralTangent, SmoothedKernelRegressor, TensorMatern
+from keras_kcm.regression import (
+    RBF,
+    Matern,
+    MetricBlend,
+    NeuralTangent,
+    SmoothedKernelRegressor,
+    TensorMatern,
+)
 from tests.regression.reference import literal_loop, wave
 
 X, Y = wave(40, 4)
 X_NEW = wave(7, 4, seed=1)[0]
 SETTINGS = {
+    "metric": {"kernel": MetricBlend(Matern(2.0), np.triu(np.ones((4, 4))), 0.3), "noise": 0.1},
     "default": {},
     "table": {"kernel": Matern(2.0, 0.8), "noise": 0.1},
     "mixture": {"kernel": Matern([1, 2, 3, np.inf], 2.5), "noise": 0.1},
@@ -105,3 +113,27 @@ def test_a_float32_model_is_differentiable_at_its_training_rows():
 def test_half_precision_is_refused():
     with pytest.raises(ValueError, match="'float32', 'float64'"):
         SmoothedKernelRegressor(RBF(), None, 1).fit(X, Y).to_keras("float16")
+
+
+def test_predict_and_evaluate_keep_the_digits_of_timestamps(tmp_path):
+    x = 1.7e9 + 100 * X
+    regressor = SmoothedKernelRegressor(Matern(), None).fit(x, Y)
+    regressor.to_keras().save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(model.predict(x, 7, verbose=0), regressor.predict(x), atol=1e-9)
+    model.compile(loss="mse")
+    assert model.evaluate(x, regressor.predict(x), verbose=0) < 1e-10
+    with pytest.raises(ValueError, match="subtract an offset"):
+        regressor.to_keras("float32")
+
+
+@pytest.mark.parametrize("name", ["metric", "finite"])
+def test_the_model_returns_deviations_on_request(name, tmp_path):
+    regressor = SmoothedKernelRegressor(**SETTINGS[name]).fit(X, Y)
+    x = np.vstack([X_NEW, 5 * X_NEW, 1e30 * X_NEW])
+    regressor.to_keras(return_std=True).save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    model.export(tmp_path / "serving", verbose=False)
+    served = tf.saved_model.load(tmp_path / "serving")
+    for answer in (model.predict(x, verbose=0), served.serve(x)):
+        np.testing.assert_allclose(answer, regressor.predict(x, return_std=True), rtol=1e-6)

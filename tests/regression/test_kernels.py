@@ -8,7 +8,7 @@ import tensorflow as tf
 from sklearn.gaussian_process import kernels as peer
 
 from keras_kcm import noise
-from keras_kcm.regression import RBF, Matern, NeuralTangent, TensorMatern, smoothed
+from keras_kcm.regression import RBF, Matern, MetricBlend, NeuralTangent, TensorMatern, smoothed
 
 RNG = np.random.default_rng(0)
 X1, X2 = RNG.normal(size=(7, 5)), RNG.normal(size=(4, 5))
@@ -117,3 +117,17 @@ class TestEveryKernel:
 def test_bad_input_is_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_blend_is_the_sum_of_its_smoothed_terms():
+    rng = np.random.default_rng(0)
+    x, metric = rng.normal(size=(6, 2)), rng.normal(size=(2, 2))
+    blend = MetricBlend(RBF(1.0), metric, 0.3)
+    wider = peer.RBF(np.sqrt(1.5))  # Under a noise of 0.5, in two dimensions.
+    expected = (0.7 * wider(x) + 0.3 * wider(x @ metric)) / 1.5
+    np.testing.assert_allclose(smoothed(blend, 0.5)(x), expected, atol=1e-12)
+    assert MetricBlend.from_config(blend.get_config()) == blend != MetricBlend(RBF(), -metric, 0.3)
+    np.testing.assert_allclose(blend.length_scale, (0.7 + 0.3 * np.sum(metric**2, 1)) ** -0.5)
+    for arguments in ((metric[:1],), (metric, 2), (np.eye(3),)):
+        with pytest.raises(ValueError, match=r"metric|share"):
+            MetricBlend(RBF(), *arguments)(x)

@@ -6,11 +6,13 @@ import tensorflow as tf
 from matplotlib.figure import Figure
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as peer
+from sklearn.linear_model import RidgeCV
 
-from keras_kcm.regression import RBF, Matern, NeuralTangent, SmoothedKernelRegressor
-from keras_kcm.regression._folds import held_out_folds, row_groups
-from keras_kcm.regression._likelihood import negative_log_likelihood
-from tests.regression.reference import literal_loop, rmse, wave
+from keras_kcm.regression import RBF, Matern, MetricBlend, NeuralTangent, SmoothedKernelRegressor
+from keras_kcm.regression._likelihood import Blocks, Parameters, negative_log_likelihood
+from tests.regression.reference import fitted, literal_loop, rmse, slope, slope_error, wave
+
+NO_GROUPS = np.zeros((1, 0), np.int64)
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +47,13 @@ def test_the_plot_shows_the_path_and_the_choice(default_fit):
 
 
 @pytest.mark.parametrize("solver", ["eigen", "lanczos", "low_rank"])
-def test_the_path_is_the_held_out_error_of_the_literal_loop(solver, monkeypatch):
+def test_the_path_is_the_held_out_error_of_the_literal_loop(solver):
     x, y = wave(60, label_noise=0.5)
     y = np.stack([y, y[::-1]], 1)
     folds = [np.arange(10), np.arange(30, 45)]
-    monkeypatch.setattr("keras_kcm.regression._estimator.held_out_folds", lambda *_: folds)
+    cv = [(np.delete(np.arange(60), fold), fold) for fold in folds]
     model = SmoothedKernelRegressor(
-        Matern(), None, standardize=False, solver=solver, tolerance=1e-9
+        Matern(), None, standardize=False, cv=cv, solver=solver, tolerance=1e-9
     )
     path = model.fit(x, y).validation_path_
     errors = []
@@ -101,20 +103,66 @@ def test_the_likelihood_and_its_gradient_match_scikit_learn(nu):
     kernel = peer.Matern(scales, nu=nu) + peer.WhiteKernel(noise)
     y = y / np.sqrt(y @ np.linalg.solve(kernel(x), y) / len(y))  # The best signal variance is 1.
     process = GaussianProcessRegressor(kernel, alpha=0, optimizer=None).fit(x, y)
-    expected, slope = process.log_marginal_likelihood(kernel.theta, eval_gradient=True)
-    blocks = tf.constant(x[None]), tf.constant(y[None, :, None])
-    value, gradient = negative_log_likelihood(kernel.theta, *blocks, nu)
+    expected, rise = process.log_marginal_likelihood(kernel.theta, eval_gradient=True)
+    blocks = Blocks(*map(tf.constant, (x[None], y[None, :, None], np.ones((1, 30)), NO_GROUPS)))
+    at = Parameters(kernel.theta[:-1], kernel.theta[-1], 0.0, 0.0, np.zeros((0, 0)))
+    value, by = negative_log_likelihood(at, blocks, nu)
+    gradient = np.append(by.log_scales, by.noise)
     assert value + (1 + np.log(2 * np.pi)) / 2 == pytest.approx(-expected / len(y))
-    np.testing.assert_allclose(gradient, -slope / len(y), atol=1e-9)
+    np.testing.assert_allclose(gradient, -rise / len(y), atol=1e-9)
 
 
-@pytest.mark.parametrize("num_rows", [2, 7, 500, 4000, 50_000])
-def test_folds_are_disjoint_and_keep_copies_together(num_rows):
-    x, y = wave(num_rows)
-    groups = row_groups(np.vstack([x, x]), np.tile(y, 2)[:, None])
-    folds = held_out_folds(groups, np.random.default_rng(0))
-    held = np.concatenate(folds)
-    assert len(np.unique(held)) == len(held)
-    for fold in folds:
-        assert 0 < len(fold) <= min(2000, num_rows)
-        assert len(np.unique(fold % num_rows)) == len(fold) / 2
+def test_the_likelihood_with_a_metric_weights_and_groups_matches_numpy():
+    rng = np.random.default_rng(0)
+    (x, y), weights, groups = wave(30, 3), rng.uniform(0.5, 2, 30), np.arange(30) // 3
+
+    def unpack(v):
+        return Parameters(v[:3], *v[3:6], v[6:].reshape(3, 2))
+
+    def truth(at):
+        matrix = peer.Matern(np.exp(at.log_scales))(x) + np.diag(np.exp(at.noise) / weights)
+        matrix += np.exp(at.balance) * peer.Matern()(x @ at.metric)
+        matrix += np.exp(at.shared) * np.equal.outer(groups, groups)
+        return (np.log(y @ np.linalg.solve(matrix, y) / 30) + np.linalg.slogdet(matrix)[1] / 30) / 2
+
+    v = rng.normal(size=12) / 2
+    blocks = Blocks(*(tf.constant(part[None]) for part in (x, y[:, None], weights, groups)))
+    value, by = negative_log_likelihood(unpack(v), blocks, 1.5)
+    differences = [truth(unpack(v + h)) - truth(unpack(v - h)) for h in 1e-5 * np.eye(12)]
+    assert value == pytest.approx(truth(unpack(v)))
+    gradient = np.concatenate([np.ravel(part) for part in by])
+    np.testing.assert_allclose(gradient, np.array(differences) / 2e-5, atol=1e-7)
+
+
+def test_a_metric_is_learned_where_the_function_is_oblique():
+    rng = np.random.default_rng(0)
+    x, direction = rng.normal(size=(900, 6)) * [1, 10, 1, 1, 1, 1], np.array([1, 0.1, -1, 1, -1, 1])
+    x, y = np.insert(x, 0, 7, axis=1), np.sin(x @ direction) + 0.05 * rng.normal(size=900)
+    model = fitted(x[:300], y[:300])
+    assert isinstance(model.kernel_, MetricBlend) and model.kernel_.length_scale[0] == np.inf
+    assert rmse(model.predict(x[300:]), y[300:]) < 0.15  # Per-feature scales leave about 0.5.
+    again = fitted(x[:300], y[:300], kernel=model.kernel_, noise=model.noise_)
+    np.testing.assert_allclose(again.predict(x), model.predict(x), atol=1e-9)
+
+
+def test_a_metric_is_not_kept_for_fitting_noise():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(620, 25))
+    model = fitted(x[:120], x[:120, 0] + rng.normal(size=120))
+    assert rmse(model.predict(x[120:]), x[120:, 0]) < 0.5
+    assert model.validation_path_.rmse.min() > 0.55  # The noise is 0.71 deviations of the target.
+
+
+def test_far_more_features_than_rows_do_as_well_as_ridge():
+    rng = np.random.default_rng(0)
+    factors = rng.normal(size=(400, 5))
+    x = factors @ rng.normal(size=(5, 600)) + rng.normal(size=(400, 600))
+    y = factors.sum(1) / 2 + 0.1 * rng.normal(size=400)
+    ridge = RidgeCV(np.logspace(-2, 5, 15)).fit(x[:100], y[:100])
+    ours, peers = (rmse(m.predict(x[100:]), y[100:]) for m in (fitted(x[:100], y[:100]), ridge))
+    assert ours < 1.15 * peers
+
+
+def test_the_seed_hardly_matters():
+    errors = [slope_error(fitted(*slope(300), random_state=seed)) for seed in range(6)]
+    assert max(errors) < min(0.035, 1.25 * min(errors))

@@ -68,7 +68,8 @@ def test_stored_and_recomputed_tiles_multiply_like_the_dense_matrix():
     single = KernelMatrix(Matern().form(2), x, 2 * TILE_BYTES, "float32")
     unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     errors = np.linalg.norm(single(unit) - unit @ dense, axis=1)
-    assert len(single._stored) == 4 and single.rounding / 20 < errors.mean() < single.rounding
+    rounding = single.rounding(len(unit))
+    assert len(single._stored) == 4 and rounding / 20 < errors.mean() < rounding
 
 
 @pytest.mark.parametrize(

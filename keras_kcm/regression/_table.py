@@ -1,0 +1,105 @@
+"""From the caller's table to the rows and folds of a fit."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.model_selection import check_cv
+
+from keras_kcm.regression._copies import near_copies, ranks
+from keras_kcm.regression._folds import given_folds, random_folds
+from keras_kcm.regression._outliers import outliers
+from keras_kcm.regression._rows import Fold, Rows
+from keras_kcm.regression._scaling import Scaling, constant_columns, wild_cells
+from keras_kcm.regression._training import Training
+
+
+class Given(NamedTuple):
+    """What `fit` received, validated."""
+
+    x: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+    groups: np.ndarray | None
+
+
+class Table(NamedTuple):
+    """Rows in fitted units, and how they came from the given ones."""
+
+    rows: Rows
+    folds: list[Fold]
+    x_scaling: Scaling
+    y_scaling: Scaling
+    position: np.ndarray  # Of each given row in `rows`; -1 if it has no weight or is an outlier.
+    outliers: np.ndarray  # Indices of given rows.
+
+
+def prepare(
+    given: Given, cv: Any, standardize: bool, keep_outliers: bool, training: Training
+) -> Table:
+    """Merges equal rows, sets outliers aside, scales and splits.
+
+    The result depends neither on the order of the rows, nor on whether one is repeated or has
+    a weight of that many.
+    """
+    rng = np.random.default_rng(training.seed)
+    raw, position = _merged(given, rng)
+    is_far = np.any([wild_cells(column) for column in raw.x.T], 0)
+    x_scaling = Scaling.robust(raw.x, raw.weights)
+    z = x_scaling(raw.x)
+    z[:, constant_columns(raw.x)] = 0
+    copies = near_copies(z[:, z.any(0)], Scaling.robust(raw.y, raw.weights)(raw.y))
+    rows = raw._replace(x=z, copies=copies)
+
+    is_outlier = np.zeros(len(z), bool) if keep_outliers else outliers(rows, is_far, training)
+    set_aside = np.flatnonzero((position >= 0) & is_outlier[position])
+    if not standardize:
+        rows, x_scaling = rows._replace(x=raw.x), Scaling.identity(z.shape[1])
+    if len(set_aside):
+        rows, is_far = rows.take(~is_outlier), is_far[~is_outlier]
+        position = np.where(position >= 0, np.cumsum(~is_outlier)[position] - 1, -1)
+        position[set_aside] = -1
+    y_scaling = Scaling.identity(rows.y.shape[1])
+    if standardize:
+        y_scaling = Scaling.standard(rows.y, rows.weights)
+        rows = rows._replace(y=np.where(constant_columns(rows.y), 0, y_scaling(rows.y)))
+
+    if cv is None or isinstance(cv, int):
+        folds = random_folds(rows, cv, rng)
+    else:
+        budget = training.limits.memory_budget
+        folds = given_folds(_splits(cv, given), rows, position, given.weights, budget)
+    folds = [_scoring_only(fold, ~is_far) for fold in folds]
+    return Table(rows, folds, x_scaling, y_scaling, position, set_aside)
+
+
+def _merged(given: Given, rng: np.random.Generator) -> tuple[Rows, np.ndarray]:
+    """One row for each set of equal ones in a group, and the position of each given row."""
+    used = np.flatnonzero(given.weights)
+    labels = [] if given.groups is None else [np.unique(given.groups, return_inverse=True)[1]]
+    numbers = ranks((column[used] for column in (*given.y.T, *labels, *given.x.T)), len(used))
+    position = np.full(len(given.x), -1)
+    position[used] = rng.permutation(numbers.max() + 1)[numbers]
+    first = used[np.unique(position[used], return_index=True)[1]]
+    weights, own = np.bincount(position[used], given.weights[used]), np.arange(len(first))
+    groups = labels[0][first] if labels else own
+    if labels and not np.ptp(groups):
+        raise ValueError("All rows are in one group, so none can be held out. Leave out `groups`.")
+    return Rows(given.x[first], given.y[first], weights, own, groups), position
+
+
+def _splits(cv: Any, given: Given) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    y = given.y[:, 0] if given.y.shape[1] == 1 else given.y
+    for train, held in check_cv(cv).split(given.x, y, given.groups):
+        if given.groups is not None and np.isin(given.groups[held], given.groups[train]).any():
+            raise ValueError(
+                "`cv` puts rows of one group on both sides of a split. Use a splitter that reads "
+                "`groups`, such as GroupKFold, or leave out `cv`."
+            )
+        yield train, held
+
+
+def _scoring_only(fold: Fold, is_scored: np.ndarray) -> Fold:
+    """No setting predicts a row with a wild feature, and its error would drown the others'."""
+    kept = is_scored[fold.held]
+    return Fold(fold.train, fold.held[kept], fold.held_weights[kept]) if kept.any() else fold
