@@ -130,7 +130,7 @@ class LocalDescent:
         return steps, misses, weights / weights.sum()
 
     def _fit(self, num_steps: int, leftover: np.ndarray, allowed: float) -> float:
-        """Fills in the coefficients, and returns the most that a cell's last round moved its fit."""
+        """Fills in the coefficients, and returns the most that a last round moved a cell's fit."""
         steps = np.array([num_steps])
 
         def fit(cell: int) -> float:

@@ -1,4 +1,4 @@
-"""Accuracy, speed and memory of `SmoothedKernelRegressor`, against a tuned `KernelRidge`.
+"""Accuracy, speed and memory of `SmoothedKernelRegressor`, beside release 0.1.0 and two peers.
 
     python -m tests.benchmarks.regression [--uci DIR] [PART...]
 
@@ -7,26 +7,21 @@ are skipped without it. Errors are test RMSE in standard deviations of the train
 """
 
 import argparse
-import multiprocessing
+import json
 import os
-import resource
+import subprocess
 import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
+import tempfile
 from pathlib import Path
 
 import numpy as np
 from sklearn.datasets import make_friedman1
-from sklearn.kernel_ridge import KernelRidge
-from sklearn.model_selection import GridSearchCV, KFold
-from threadpoolctl import threadpool_limits
+from sklearn.model_selection import KFold
 
-from keras_kcm.regression import RBF, Matern, SmoothedKernelRegressor
+from tests.benchmarks import release
 
-SETS = ("airfoil", "concrete", "energy", "yacht", "kin40k", "protein", "pol")
-LARGE = {"pol": (9_600, 0.11), "kin40k": (25_600, 0.09), "protein": (29_267, 0.54)}
-LENGTH_SCALES = 2.0 ** np.arange(-2, 5)
-CORES = os.cpu_count() or 1
+SMALL = ("airfoil", "concrete", "energy", "yacht")
+LARGE = {"pol": 9_600, "kin40k": 25_600, "protein": 29_267}
 
 
 def load(folder, name, max_rows):
@@ -45,24 +40,35 @@ def standardized(x, y, x_test, y_test):
     return (x - center) / spread, targets[0], (x_test - center) / spread, targets[1]
 
 
-def measure(model, data):
-    """The test RMSE, and the seconds that `fit` took."""
-    x, y, x_test, y_test = data
-    start = time.perf_counter()
-    model.fit(x, y)
-    seconds = time.perf_counter() - start
-    return float(np.sqrt(np.mean(np.square(model.predict(x_test) - y_test)))), seconds
+def seven_sets(folder):
+    """Five folds of all rows of each small set, and 4,000 training rows of each large one."""
+    sets = {}
+    for name in SMALL:
+        x, y, x_test, y_test = load(folder, name, None)
+        x, y = np.vstack([x, x_test]), np.append(y, y_test)
+        folds = KFold(5, shuffle=True, random_state=0).split(x)
+        sets[name] = [standardized(x[a], y[a], x[b], y[b]) for a, b in folds]
+    return sets | {name: [load(folder, name, 4000)] for name in LARGE}
 
 
-def ours(*arguments, **options):
-    return SmoothedKernelRegressor(*arguments, verbose=False, **options)
+def measure(method, splits):
+    """What `regression_fits` reports on each split, all from one new process."""
+    with tempfile.TemporaryDirectory() as folder, release.environment() as earlier:
+        files = [Path(folder, f"{index}.npz") for index in range(len(splits))]
+        for file, split in zip(files, splits, strict=True):
+            np.savez(file, *split)
+        options, env = (["-P"], earlier) if method == "release" else ([], None)
+        command = [sys.executable, *options, "-m", "tests.benchmarks.regression_fits", method]
+        return json.loads(subprocess.check_output([*command, *files], env=env))
 
 
-def grid_search(length_scales=LENGTH_SCALES, num_ridges=7, jobs=CORES):
-    grid = {"gamma": 0.5 / np.square(length_scales), "alpha": np.logspace(-6, 0, num_ridges)}
-    folds = KFold(3, shuffle=True, random_state=0)
-    scoring = "neg_mean_squared_error"
-    return GridSearchCV(KernelRidge(kernel="rbf"), grid, scoring=scoring, cv=folds, n_jobs=jobs)
+def by_set(method, sets, *keys):
+    """For each key, its mean over the splits of each set."""
+    results = iter(measure(method, [split for splits in sets.values() for split in splits]))
+    parts = [[next(results) for _ in splits] for splits in sets.values()]
+    return [
+        np.array([np.mean([r.get(key, np.nan) for r in part]) for part in parts]) for key in keys
+    ]
 
 
 def row(*cells):
@@ -81,108 +87,74 @@ def header(title, *cells):
 
 
 def geometric_mean(values):
-    return np.exp(np.mean(np.log(values), axis=0))
-
-
-def describe(model):
-    order = getattr(model.kernel_, "nu", np.inf)
-    return f"{order:g}", "no" if model.noise_ is None else "yes", f"{model.num_steps_:.1e}"
+    return float(np.exp(np.mean(np.log(values))))
 
 
 def accuracy(folder):
-    title = "Default accuracy (target: mean ratio at most 0.80, none above 1.15)"
-    header(title, "Set", "Rows", "KernelRidge", "Default", "Ratio", "Order", "Smoothed", "Steps")
-    ratios = []
-    for name in SETS:
-        data, model = load(folder, name, 4000), ours()
-        peer, error = measure(grid_search(), data)[0], measure(model, data)[0]
-        ratios.append(error / peer)
-        row(name, len(data[0]), peer, error, ratios[-1], *describe(model))
-    row("Geometric mean", "", "", "", float(geometric_mean(ratios)), "", "", "")
+    sets, errors, seconds = seven_sets(folder), {}, {}
+    keys = "rmse", "seconds", "coverage", "metric", "smoothed"
+    errors["default"], seconds["default"], *traits = by_set("default", sets, *keys)
+    for method in ("release", "catboost", "kernel_ridge"):
+        errors[method], seconds[method] = by_set(method, sets, *keys[:2])
+    header("Default accuracy", "Set", *errors, "Over the release", *keys[2:])
+    ratios = errors["default"] / errors["release"]
+    for cells in zip(sets, *errors.values(), ratios, *traits, strict=True):
+        row(*cells)
+    row("The default over each", *(geometric_mean(errors["default"] / e) for e in errors.values()))
+    header("Seconds to fit", "Set", *seconds)
+    for cells in zip(sets, *seconds.values(), strict=True):
+        row(*cells)
 
 
 def ablation(folder):
-    columns = "One scale", "One scale, smoothing", "Per-feature scales", "Both (default)"
-    header("Where the gain comes from", "Set", *columns)
-    errors = []
-    for name in SETS:
-        data, both = load(folder, name, 4000), ours()
-        default = measure(both, data)[0]
-        per_feature = default if both.noise_ is None else measure(ours(both.kernel_, None), data)[0]
-        # The same order with one length scale, the best of the peer's grid on held-out rows.
-        order = getattr(both.kernel_, "nu", np.inf)
-        fits = [ours(Matern(scale, order), None).fit(*data[:2]) for scale in LENGTH_SCALES]
-        kernel = min(fits, key=lambda fit: fit.validation_path_.rmse.min()).kernel_
-        single = [measure(ours(kernel, noise), data)[0] for noise in (None, "auto")]
-        errors.append([*single, per_feature, default])
-        row(name, *errors[-1])
-    means = geometric_mean(errors)
-    row("Geometric mean, relative", *map(float, means / means[0]))
+    sets, keys = seven_sets(folder), ("one_scale", "per_feature", "with_metric", "rmse")
+    errors = by_set("ablation", sets, *keys)
+    header("Where the gain comes from", "Set", "One scale", "Per feature", "Metric", "Smoothing")
+    for cells in zip(sets, *errors, strict=True):
+        row(*cells)
+    row("Relative", *(geometric_mean(each / errors[0]) for each in errors))
 
 
-def race(title, data, make_peer, make_ours):
-    """Times the peer under each way to use the cores, then ours under the peer's best."""
-    header(title, "Method", "BLAS threads", "RMSE", "Seconds", "Speed-up")
-    results = []
-    for jobs, threads in ((1, CORES), (CORES, 1)):
-        with threadpool_limits(threads):
-            error, seconds = measure(make_peer(jobs), data)
-        results.append((seconds, threads))
-        row(f"Grid search, n_jobs={jobs}", threads, error, f"{seconds:.1f}", "")
-    fastest, threads = min(results)
-    for label in ("first fit, with compilation", "second fit", "third fit"):
-        with threadpool_limits(threads):
-            error, seconds = measure(make_ours(), data)
-        row(f"Ours, {label}", threads, error, f"{seconds:.1f}", f"{fastest / seconds:.1f}")
+def weigh(name, data, methods):
+    for method in methods:
+        (result,) = measure(method, [data])
+        cells = [result.get(key, "") for key in ("seconds", "gib", "solver", "coverage")]
+        row(name, len(data[0]), method, f"{result['rmse']:.4f}", *cells)
 
 
-def speed(folder):
-    title = "Default fit on 4,000 rows of kin40k (target: a speed-up of 3)"
-    race(title, load(folder, "kin40k", 4000), lambda jobs: grid_search(jobs=jobs), ours)
-
-
-def path(folder):
-    title = "Stopping time of RBF(2) on 8,000 rows of kin40k (target: a speed-up of 5)"
-    data = load(folder, "kin40k", 8000)
-    race(title, data, lambda jobs: grid_search([2.0], 13, jobs), lambda: ours(RBF(2.0), None))
-
-
-def _fit_and_weigh(data):
-    unit = 1 if sys.platform == "darwin" else 1024
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    model = ours()
-    error, seconds = measure(model, data)
-    growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * unit / 2**30
-    route = model.solver_ if model.converged_ else f"{model.solver_}, not converged"
-    return error, f"{seconds:.0f}", f"{growth:.2f}", route, model.num_products_, *describe(model)
-
-
-WEIGHED = "RMSE", "Seconds", "Peak GiB", "Solver", "Products", "Order", "Smoothed", "Steps"
-
-
-def weighed(data):
-    """Fits in a new process, whose peak memory above that after its imports is the fit's."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(_fit_and_weigh, data).result()
+WEIGHED = "Set", "Rows", "Method", "RMSE", "Seconds", "Peak GiB", "Solver", "Coverage"
 
 
 def large(folder):
-    header("Default fit on larger sets", "Set", "Rows", "Target", *WEIGHED)
-    for name, (rows, target) in LARGE.items():
-        row(name, rows, target, *weighed(load(folder, name, rows)))
+    header("Larger sets", *WEIGHED)
+    for name, rows in LARGE.items():
+        weigh(name, load(folder, name, rows), ("default", "release", "catboost"))
+
+
+def handover(folder):
+    header("Both routes, where one hands over to the other", *WEIGHED)
+    weigh("kin40k", load(folder, "kin40k", 12_288), ("default", "local"))
+
+
+def ripples(num_rows, label_noise, seed):
+    """Fifty plane waves in a cube of four dimensions, with about four periods along its side."""
+    waves, rng = np.random.default_rng(0), np.random.default_rng(seed)
+    frequencies, phases = 6 * waves.normal(size=(4, 50)), waves.uniform(0, 2 * np.pi, 50)
+    x = rng.uniform(-1, 1, (num_rows, 4))
+    return x, np.sin(x @ frequencies + phases).sum(1) / 5 + label_noise * rng.normal(size=num_rows)
 
 
 def synthetic(_):
-    header(
-        "Friedman's first problem, 8 features, scored against the noiseless truth", "Rows", *WEIGHED
-    )
+    header("Synthetic sets, scored against the noiseless truth", *WEIGHED)
+    train = make_friedman1(100_000, n_features=8, noise=1.0, random_state=0)
     test = make_friedman1(5000, n_features=8, random_state=1)
-    for rows in (10_000, 100_000):
-        train = make_friedman1(rows, n_features=8, noise=1.0, random_state=0)
-        row(rows, *weighed(standardized(*train, *test)))
+    weigh("Friedman 1", standardized(*train, *test), ("default", "catboost"))
+    for rows in (100_000, 1_000_000):
+        data = standardized(*ripples(rows, 0.01, 1), *ripples(5000, 0, 2))
+        weigh("Ripples", data, ("default", "catboost"))
 
 
-ON_UCI = (speed, path, accuracy, ablation, large)
+ON_UCI = (accuracy, ablation, large, handover)
 PARTS = {part.__name__: part for part in (*ON_UCI, synthetic)}
 
 

@@ -27,9 +27,9 @@ def small_cells(monkeypatch):
 
 def test_the_error_keeps_falling_where_low_rank_stalls():
     x, truth = ripples(500, seed=1)
-    few, many = (rmse(fitted(*ripples(n), **LOCAL).predict(x), truth) for n in (500, 3000))
+    few, many = (rmse(fitted(*ripples(n), **LOCAL).predict(x), truth) for n in (500, 2000))
     exact = fitted(*ripples(500), **{**LOCAL, "solver": "eigen"})
-    stalled = fitted(*ripples(3000), **{**LOCAL, "solver": "low_rank"})
+    stalled = fitted(*ripples(2000), **{**LOCAL, "solver": "low_rank"})
     assert many < few / 4 and few < 1.3 * rmse(exact.predict(x), truth)
     assert rmse(stalled.predict(x), truth) > 20 * many
 
