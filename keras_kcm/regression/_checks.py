@@ -70,6 +70,8 @@ def groups(value: ArrayLike | None, num_rows: int) -> np.ndarray | None:
     if value is None:
         return None
     labels = check_array(value, dtype=None, ensure_2d=False, input_name="groups")
+    if labels.dtype == object and len({isinstance(each, str) for each in labels.flat}) > 1:
+        raise ValueError("`groups` mixes text with missing or other values. Label every row alike.")
     return _per_row("groups", labels, num_rows)
 
 

@@ -34,7 +34,7 @@ from keras_kcm.regression._table import Given, Table, prepare
 from keras_kcm.regression._training import Fit, Training
 
 _NOT_NUMBERS = (
-    "Every cell of `X` must be a finite number. For categories and missing cells, put the "
+    "Every cell of `X` must be a finite number. Convert dates. For categories and gaps, put the "
     'regressor in the Pipeline under "Categories and missing cells" in docs/regression.md, which '
     "uses scikit-learn's ColumnTransformer, OneHotEncoder and SimpleImputer."
 )
@@ -304,8 +304,8 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _features(self, X: ArrayLike, reset: bool) -> np.ndarray:
         try:
             x = validate_data(self, X, dtype=np.float64, ensure_all_finite=False, reset=reset)
-        except ValueError as error:
-            if "could not convert" not in str(error):
+        except (ValueError, np.exceptions.DTypePromotionError) as error:
+            if "could not" not in str(error):
                 raise
             raise ValueError(f"{error}. {_NOT_NUMBERS}") from error
         if not np.isfinite(x).all():

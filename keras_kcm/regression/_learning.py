@@ -15,7 +15,7 @@ from keras_kcm.regression._likelihood import (
     mean_gradient_product,
     negative_log_likelihood,
 )
-from keras_kcm.regression._neighbors import partition
+from keras_kcm.regression._neighbors import nearest, partition
 from keras_kcm.regression._profiles import CLOSED_ORDERS
 from keras_kcm.regression._rows import Rows
 from keras_kcm.regression._scaling import Scaling, constant_columns
@@ -27,6 +27,7 @@ _SMALL_BLOCK = 256
 _MAX_ROWS = 12_000  # In all blocks together.
 _BYTES_PER_ROW = 24 * 8 * _SMALL_BLOCK
 _MAX_RANK = 32
+_DETAIL_ROWS = 30
 _SLIGHT = 0.01  # Of the typical weight.
 # Widths of normal priors, on log length scales and on relative changes to the metric that the
 # gradients gave. They matter only for few rows.
@@ -47,7 +48,7 @@ class Learner:
     def __init__(self, rows: Rows, training: Training) -> None:
         rows = _counting(rows.without_copies())
         self._varies = ~constant_columns(rows.x)
-        self._scaling = scaling = Scaling.robust(rows.x, rows.weights)
+        self._scaling = scaling = Scaling.robust(rows.x, rows.weights, rows.y)
         self._spread = scaling.scale[self._varies]
         y = rows.y[:, rows.y.any(0)]
         self._rows = rows._replace(x=scaling(rows.x)[:, self._varies], y=y / np.abs(y).max(0))
@@ -73,6 +74,10 @@ class Learner:
             return [Learned(0.0, 1.5, self._start)]
         # A subset gives the metric in which rows are neighbours, and a start for each order.
         fits = _ranked([self._optimize(nu, self._start, 30, self._index) for nu in orders])
+        if detail := self._finer_than(fits[0]):
+            fits = [Learned(detail.value, nu, detail.at) for nu in orders]
+            if self.num_rows <= _BLOCK:
+                fits = _ranked([self._optimize(f.nu, f.at, 30, self._index) for f in fits])
         if self.num_rows > _BLOCK:
             self.gather(fits[0])
             # Which order is best can change with the density, so each gets a first look.
@@ -80,14 +85,31 @@ class Learner:
             fits = _ranked([self._optimize(f.nu, f.at, 12, self._index) for f in fits[:2]])
         return fits[:2]
 
-    def gather(self, fit: Learned) -> None:
-        """From now on, works on blocks of rows that are neighbours in the scales of `fit`."""
+    def _finer_than(self, coarse: Learned) -> Learned | None:
+        """A better fit from short scales, if any. From long ones, fine detail looks like noise."""
+        if self.num_rows < _DETAIL_ROWS:
+            return None
+        index = self._neighborhoods(self._start)[:3]
+        spacing = np.median(nearest(self._rows.x[index[0]], 4)[0][:, -1])
+        if not 0 < 2 * spacing < math.exp(self._prior):
+            return None
+        start = self._start._replace(log_scales=np.full(self.num_features, math.log(2 * spacing)))
+        fine = self._optimize(2.5, start, 15, index)
+        if self.num_rows > _BLOCK:
+            coarse = self._optimize(coarse.nu, coarse.at, 4, index)
+        return fine if fine.value < coarse.value - 0.02 else None
+
+    def _neighborhoods(self, at: Parameters) -> np.ndarray:
         count = -(-self.num_rows // (_BLOCK if self.num_rows <= 8 * _BLOCK else _SMALL_BLOCK))
-        parts = partition(self._rows.x * np.exp(-fit.at.log_scales), count)
+        parts = partition(self._rows.x * np.exp(-at.log_scales), count)
         size = min(map(len, parts))
         most = min(_MAX_ROWS, int(self._training.limits.memory_budget // _BYTES_PER_ROW))
         order = np.random.default_rng(self._training.seed).permutation(count)
-        self._index = np.array([parts[index][:size] for index in order[: max(1, most // size)]])
+        return np.array([parts[index][:size] for index in order[: max(1, most // size)]])
+
+    def gather(self, fit: Learned) -> None:
+        """From now on, works on blocks of rows that are neighbours in the scales of `fit`."""
+        self._index = self._neighborhoods(fit.at)
 
     def one_scale(self, nu: float) -> Learned:
         """One length scale, in standard deviations, for all features."""

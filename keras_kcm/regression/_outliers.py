@@ -1,15 +1,18 @@
 """Finds targets that nothing about their row explains."""
 
 import numpy as np
+import tensorflow as tf
 from scipy import stats
 
 from keras_kcm.regression._learning import Learner
 from keras_kcm.regression._neighbors import leaves, nearest
 from keras_kcm.regression._rows import Rows
+from keras_kcm.regression._scaling import wild_cells
 from keras_kcm.regression._training import Training
 
 _LEAST_ROWS = 30
 _NEIGHBORS = 10
+_LINE_ROWS = 2000
 _MOST_OUTLIERS = 0.05  # More are a part of the distribution.
 
 
@@ -21,7 +24,7 @@ def outliers(rows: Rows, is_far: np.ndarray, training: Training) -> np.ndarray:
     second long tails. A value that is ordinary for the table has little pull, and is never marked.
 
     Neighbours are taken in length scales fitted to ranks, which no wild value can sway. `is_far`
-    marks rows with a wild feature.
+    marks the lone rows with a wild feature.
     """
     distinct = rows.without_copies()
     if len(distinct.x) < _LEAST_ROWS:
@@ -34,17 +37,24 @@ def outliers(rows: Rows, is_far: np.ndarray, training: Training) -> np.ndarray:
         others[leaf], radii[leaf] = leaf[indices], distances[:, -1]
     # A row at the edge of the data may differ more, as its neighbours are further away.
     reach = np.clip(radii / (np.median(radii[others], 1) + 1e-300), 1, 5)
-    reach[np.isin(distinct.copies, rows.copies[is_far])] = 1
-    marked = np.any([_marked(column, others, reach) for column in distinct.y.T], 0)
+    is_far = np.isin(distinct.copies, rows.copies[is_far])
+    reach[is_far] = 1
+    marked = np.zeros(len(z), bool)
+    for target in distinct.y.T:
+        y, wild = _in_typical_distances(target), wild_cells(target)
+        strays = _strays(y, others, reach) | _codes(y, wild, others) | (wild & is_far)
+        marked |= strays & ~_on_the_line(distinct.x, y, strays)
     return np.isin(rows.copies, distinct.copies[marked])
 
 
-def _marked(y: np.ndarray, others: np.ndarray, reach: np.ndarray) -> np.ndarray:
+def _in_typical_distances(y: np.ndarray) -> np.ndarray:
+    """From the median."""
     y = y / 2 - np.quantile(y, 0.5, method="lower") / 2
-    if not y.any():
-        return np.zeros(len(y), bool)
     with np.errstate(over="ignore"):
-        y = np.clip(y / np.median(np.abs(y[y != 0])), -1e150, 1e150)
+        return np.clip(y / np.median(np.abs(y[y != 0])), -1e150, 1e150) if y.any() else y
+
+
+def _strays(y: np.ndarray, others: np.ndarray, reach: np.ndarray) -> np.ndarray:
     around = np.sort(y[others], 1)
     bottom, top = np.quantile(y, [_MOST_OUTLIERS, 1 - _MOST_OUTLIERS], method="nearest")
     is_extreme = np.abs(y - np.clip(y, bottom, top)) > (top - bottom) / 4
@@ -62,4 +72,24 @@ def _marked(y: np.ndarray, others: np.ndarray, reach: np.ndarray) -> np.ndarray:
         if marked.sum() * stats.binom.sf(support - 1, _NEIGHBORS, marked.mean()) < 0.02:
             break
         marked = unsupported(support + 1)
+    # The top of a peak or a tail has a flank: a sound neighbour, extreme too, a tenth as far out.
+    rows = np.flatnonzero(marked)
+    flanks = (y * (is_extreme & ~marked))[others[rows]] * np.sign(y[rows, None])
+    marked[rows] = 10 * flanks.max(1) < np.abs(y[rows])
     return marked & (marked.sum() <= max(2, _MOST_OUTLIERS * len(y)))
+
+
+def _codes(y: np.ndarray, wild: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Many rows with one wild value, scattered rather than together, hold a code for "missing"."""
+    is_code = wild.sum() > 2 and 2 * len(np.unique(y[wild])) <= wild.sum()
+    return wild & (is_code and wild[others[wild]].mean() < min(0.5, 2 * wild.mean() + 0.02))
+
+
+def _on_the_line(x: np.ndarray, y: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """Marks those of `marked` that a linear fit on the others predicts to within a quarter."""
+    if not marked.any():
+        return marked
+    others = np.flatnonzero(~marked)[:_LINE_ROWS]
+    design = np.c_[x[others], np.ones(len(others))]
+    line = tf.linalg.lstsq(design, y[others, None], fast=False).numpy()[:, 0]
+    return marked & (np.abs(x @ line[:-1] + line[-1] - y) < np.abs(y) / 4)

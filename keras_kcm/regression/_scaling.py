@@ -3,27 +3,41 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.stats import spearmanr
 
 # Standardised features are clipped here. That is far enough to set a row apart from all others,
 # and near enough that distances between those others keep their digits.
 LIMIT = 1e4
 _RARE = 0.05
-_RARE_GAP, _COMMON_GAP = 10, 100
+_GAP, _FAR = 10, 100
+FEW = 10  # Rows that are too few to predict each other.
 
 
-def wild_cells(column: np.ndarray) -> np.ndarray:
-    """Marks values beyond a gap: many times as far from the median as any that is not marked.
+def wild_cells(column: np.ndarray, y: np.ndarray | None = None) -> np.ndarray:
+    """Marks values that are far further from the median than the others.
 
-    Up to a twentieth of the values are wild behind a gap of 10. More, such as a common code for
-    "missing", need one of 100. They must be fewer than the other values that differ from the
-    median, so that the ones of a sparse column are not wild.
+    Up to a twentieth of them are wild beyond a tenfold gap, or a hundred times as far out as the
+    95th percentile. More must be one code, such as for "missing", beyond a hundredfold gap. Either
+    must be fewer than the other values that differ from the median, so that the ones of a sparse
+    column are not wild. Nor are values that the targets `y`, `(n, T)`, rise or fall with.
     """
     distances = np.abs(column / 2 - np.quantile(column, 0.5, method="lower") / 2)
     ordered = np.sort(distances[distances > 0])
-    beyond = np.arange(len(ordered) - 1, 0, -1)
-    gaps = np.where(beyond <= max(1, _RARE * len(column)), _RARE_GAP, _COMMON_GAP)
-    found = (ordered[1:] / gaps > ordered[:-1]) & (2 * beyond < len(ordered) - 1)
-    return distances > (ordered[found.argmax()] if found.any() else np.inf)
+    if not ordered.size:
+        return distances > 0
+    inner, outer, beyond = ordered[:-1], ordered[1:], np.arange(len(ordered) - 1, 0, -1)
+    usual = np.quantile(ordered, 1 - _RARE, method="lower")
+    is_rare = beyond <= max(1, _RARE * len(column))
+    found = is_rare & ((outer / _GAP > inner) | (outer / _FAR > usual))
+    for edge in np.flatnonzero(outer / _FAR > inner):
+        _, counts = np.unique(column[distances > inner[edge]], return_counts=True)
+        found[edge] |= beyond[edge] - counts.max() <= _RARE * len(column)
+    found &= 2 * beyond < len(ordered) - 1
+    wild = distances > (inner[found.argmax()] if found.any() else np.inf)
+    if y is not None and len(np.unique(column[wild])) >= FEW:
+        varying = [target for target in y[wild].T if target.min() < target.max()]
+        wild &= all(spearmanr(column[wild], target).pvalue > 1e-4 for target in varying)
+    return wild
 
 
 class Scaling(NamedTuple):
@@ -43,11 +57,13 @@ class Scaling(NamedTuple):
         return cls(*np.transpose([_moments(column, weights) for column in table.T]))
 
     @classmethod
-    def robust(cls, table: np.ndarray, weights: np.ndarray) -> "Scaling":
+    def robust(
+        cls, table: np.ndarray, weights: np.ndarray, y: np.ndarray | None = None
+    ) -> "Scaling":
         """The same without the wild cells, so no different where there are none."""
         moments = []
         for column in table.T:
-            tame = ~wild_cells(column)
+            tame = ~wild_cells(column, y)
             moments.append(_moments(column[tame], weights[tame]))
         offset, scale = np.transpose(moments)
         return cls(offset, scale, LIMIT)

@@ -10,7 +10,7 @@ from keras_kcm.regression._copies import near_copies, ranks
 from keras_kcm.regression._folds import given_folds, random_folds
 from keras_kcm.regression._outliers import outliers
 from keras_kcm.regression._rows import Fold, Rows
-from keras_kcm.regression._scaling import Scaling, constant_columns, wild_cells
+from keras_kcm.regression._scaling import FEW, Scaling, constant_columns, wild_cells
 from keras_kcm.regression._training import Training
 
 
@@ -44,8 +44,11 @@ def prepare(
     """
     rng = np.random.default_rng(training.seed)
     raw, position = _merged(given, rng)
-    is_far = np.any([wild_cells(column) for column in raw.x.T], 0)
-    x_scaling = Scaling.robust(raw.x, raw.weights)
+    is_far = np.zeros(len(raw.x), bool)
+    for column in raw.x.T:
+        wild = wild_cells(column, raw.y)
+        is_far |= wild & (wild.sum() < FEW)
+    x_scaling = Scaling.robust(raw.x, raw.weights, raw.y)
     z = x_scaling(raw.x)
     z[:, constant_columns(raw.x)] = 0
     copies = near_copies(z[:, z.any(0)], Scaling.robust(raw.y, raw.weights)(raw.y))
@@ -100,6 +103,6 @@ def _splits(cv: Any, given: Given) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def _scoring_only(fold: Fold, is_scored: np.ndarray) -> Fold:
-    """No setting predicts a row with a wild feature, and its error would drown the others'."""
+    """No setting predicts a lone wild row, and its error would drown the others'."""
     kept = is_scored[fold.held]
     return Fold(fold.train, fold.held[kept], fold.held_weights[kept]) if kept.any() else fold

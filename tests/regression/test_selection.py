@@ -166,3 +166,11 @@ def test_far_more_features_than_rows_do_as_well_as_ridge():
 def test_the_seed_hardly_matters():
     errors = [slope_error(fitted(*slope(300), random_state=seed)) for seed in range(6)]
     assert max(errors) < min(0.035, 1.25 * min(errors))
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_fine_detail_is_not_taken_for_noise(seed):
+    x = np.random.default_rng(0).uniform(-1, 1, (1200, 3))
+    y = np.sin(12 * x[:, 0]) * np.sin(12 * x[:, 1]) + x[:, 2]
+    model = fitted(x[:800], y[:800], noise=None, random_state=seed)
+    assert rmse(model.predict(x[800:]), y[800:]) < 0.15  # Without the ripples it is 0.5.

@@ -82,14 +82,18 @@ def test_repeating_rows_changes_little(clean, seed, jitter):
     assert slope_error(fitted(x, Y[rows])) < 1.4 * clean
 
 
-@pytest.mark.parametrize("kind", ["rounded", "jittered"])
+@pytest.mark.parametrize("kind", ["rounded", "jittered", "rounded target", "numbered"])
 def test_near_copies_do_not_cause_memorising(kind):
     x, y = slope(100, label_noise=1)
     table = np.tile(np.c_[x, y], (3, 1))
     if kind == "rounded":
         table[200:] = table[200:].astype(np.float32)
-    else:
+    elif kind == "jittered":
         table += 1e-3 * np.random.default_rng(0).normal(size=table.shape)
+    elif kind == "rounded target":
+        table[200:, 3] = table[200:, 3].round(1)
+    else:
+        table[:, 2] = np.random.default_rng(0).permutation(300) / 100 - 1.5
     model = fitted(table[:, :3], table[:, 3])
     assert slope_error(model) < 1.2 * slope_error(fitted(x, y))
     assert model.validation_path_.rmse.min() * y.std() > 0.8  # No better than the label noise.
@@ -109,7 +113,7 @@ def test_replicates_with_their_own_noise_are_not_copies():
     assert rmse(model.predict(np.eye(25)), levels) < 0.1
 
 
-def long_tailed(kind, rng):
+def long_tailed(rng):
     x = rng.normal(size=(600, 4))
     return {
         "skewed": (x, np.exp(1.5 * x[:, 0] + x[:, 1] / 2)),
@@ -117,15 +121,18 @@ def long_tailed(kind, rng):
         "skewed features": (np.exp(x), np.exp(x[:, :2]).sum(1) + 0.1 * rng.normal(size=600)),
         "mostly zero": (x, (rng.random(600) < 0.03) * rng.gamma(2, size=600)),
         "a rare class": (np.c_[x, np.arange(600) < 6], x[:, 0] + 1000.0 * (np.arange(600) < 6)),
+        "on the line": (np.r_[x[1:], [[400, 0, 0, 0]]], np.r_[x[1:, 0], 400]),
+        "a peak": (x[:, :2], 5 * np.exp(-np.sum(x[:, :2] ** 2, 1) / 0.02) + 0.05 * x[:, 3]),
         "friedman": make_friedman1(600, noise=1, random_state=0),
-    }[kind]
+    }
 
 
-@pytest.mark.parametrize(
-    "kind", ["skewed", "skewed noise", "skewed features", "mostly zero", "a rare class", "friedman"]
-)
+LONG_TAILED = long_tailed(np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("kind", LONG_TAILED)
 def test_clean_targets_are_all_kept(kind):
-    x, y = long_tailed(kind, np.random.default_rng(0))
+    x, y = LONG_TAILED[kind]
     assert not len(fitted(x, y, kernel=RBF(), noise=None, num_steps=1).outliers_)
 
 
@@ -149,7 +156,35 @@ def test_given_length_scales_are_in_standard_deviations():
         ([*range(60), *range(2000, 2040)], 0),
         ([*range(80), *[-99999] * 20], 20),
         ([5] * 9, 0),
+        ([*range(75), *range(10**5, 35 * 10**4, 10**4)], 0),
+        ([*np.linspace(-3, 3, 200), 20, 150, 1e3, 8e3, 6e4], 3),
     ],
 )
 def test_which_cells_are_wild(column, count):
     assert wild_cells(np.array(column, float)).sum() == count
+
+
+@pytest.mark.parametrize("count", [15, 75])
+def test_a_far_cluster_that_the_target_follows_is_fitted(count):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 20, (600, 2))
+    x[: 2 * count, 0] = rng.uniform(1e6, 5e6, 2 * count)
+    y = x[:, 0] / 1e6 + x[:, 1] / 20
+    model = fitted(x[::2], y[::2] + 0.02 * rng.normal(size=300))
+    assert rmse(model.predict(x[1::2]), y[1::2]) < 0.02
+
+
+def test_a_far_level_with_its_own_response_counts_in_the_choices():
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.choice([0, 1, 2, 5, 1000], 600), rng.uniform(-2, 2, 600)]
+    y = np.where(x[:, 0] > 5, 2 * np.sin(3 * x[:, 1]), x[:, 1])
+    model = fitted(x[:300], y[:300] + 0.1 * rng.normal(size=300))
+    assert rmse(model.predict(x[300:]), y[300:]) < 0.12
+
+
+@pytest.mark.parametrize(("count", "whole_row"), [(3, True), (40, False)])
+def test_a_code_for_a_missing_target_is_left_out(count, whole_row):
+    x, y = X.copy(), Y.copy()
+    y[:count], x[: count * whole_row, 0] = -999, -999
+    model = fitted(x, y, kernel=RBF(), noise=None, num_steps=1)
+    np.testing.assert_array_equal(model.outliers_, np.arange(count))

@@ -141,6 +141,7 @@ def test_pooled_folds_do_not_train_on_what_they_score(splitter):
         ({"sample_weight": COUNTS[:9]}, "each of the 60 rows"),
         ({"groups": COUNTS[:9]}, "each of the 60 rows"),
         ({"groups": COUNTS * np.nan}, "NaN"),
+        ({"groups": ["a", "b", None] * 20}, "missing"),
         ({"groups": ["a"] * 60}, "one group"),
         ({"groups": COUNTS, "cv": KFold()}, "both sides"),
         ({"cv": GroupKFold()}, "groups"),
