@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from sklearn.base import clone
 
 import keras_kcm as kcm
 from tests.helpers import ROOT, reads_stored_keras_files
@@ -58,3 +59,27 @@ def test_pickled_regressors():
     assert set(regressors) == {"gaussian", "polynomial", "uniform", "tfp"}
     for name, regressor in regressors.items():
         np.testing.assert_allclose(regressor.predict(TABLE), EXPECTED[f"regressor_{name}"], 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")
+def test_an_earlier_regressor_converts_and_clones_but_has_no_deviations():
+    regressor = pickle.loads((FIXTURES / "regressors-v1.pkl").read_bytes())["gaussian"]
+    np.testing.assert_allclose(regressor.to_keras()(TABLE), EXPECTED["regressor_gaussian"], 1e-6)
+    assert clone(regressor).cv is None
+    with pytest.raises(ValueError, match="Fit it again"):
+        regressor.predict(TABLE, return_std=True)
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")
+def test_regressors_with_a_metric_cells_and_deviations():
+    regressors = pickle.loads((FIXTURES / "regressors-v2.pkl").read_bytes())
+    expected = np.load(FIXTURES / "expected-regressors-v2.npz")
+    for name in ("local", "deferred"):
+        np.testing.assert_allclose(regressors[name].predict(TABLE, True), expected[name], 1e-5)
+
+
+@reads_stored_keras_files
+def test_the_keras_model_of_such_a_regressor():
+    model = keras.saving.load_model(FIXTURES / "regressor-v2.keras")
+    expected = np.load(FIXTURES / "expected-regressors-v2.npz")["local"]
+    np.testing.assert_allclose(model.predict(TABLE, verbose=0), expected, 1e-6)

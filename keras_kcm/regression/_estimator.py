@@ -1,5 +1,6 @@
 """The scikit-learn estimator."""
 
+import numbers
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -164,7 +165,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             given = self._validated(X, y, sample_weight, groups)
             held = [min(len(given.x) // 5, MAX_HELD_OUT)] if training.num_steps is None else []
             plan(training.limits, given.x.shape, given.y.shape[1], held)  # Refuses at once.
-            cv = _checks.count("cv", self.cv, 2) if arguments.is_real(self.cv) else self.cv
+            cv = _checks.count("cv", self.cv, 2) if isinstance(self.cv, numbers.Real) else self.cv
             is_literal = not self.standardize and not self._chooses()
             table = prepare(given, cv, self.standardize, self.keep_outliers or is_literal, training)
 
@@ -209,7 +210,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
         With `return_std`, also the standard deviation of a new observation about each. It is
         scaled so that 1.645 of them covered 90% of the held-out rows. If `num_steps` was given,
-        the first such call fits the folds.
+        the first such call may have to fit the folds.
         """
         check_is_fitted(self)
         x = self._features(X, reset=False)

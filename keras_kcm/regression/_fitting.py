@@ -15,10 +15,14 @@ from keras_kcm.regression._training import Fit, Training
 
 
 def solve(training: Training, kernel: Kernel, table: Table, with_folds: bool) -> tuple[str, Fit]:
-    """The route's name and its fit. Cells need the folds whether or not they are asked for."""
+    """The route's name and its fit.
+
+    The approximate routes fit the folds even unasked. It costs them little, cells need it, and
+    their model then need not keep all rows for later.
+    """
     rows, folds = table.rows, table.folds if with_folds else []
     route = plan(training.limits, rows.x.shape, rows.y.shape[1], [len(f.held) for f in folds])
-    if route.solver == "local" and not with_folds:
+    if route.num_centers and not with_folds:
         return solve(training, kernel, table, with_folds=True)
     return route.solver, training.run(kernel.form(rows.x.shape[1]), rows, folds, route)
 

@@ -20,7 +20,7 @@ from keras_kcm.regression._rows import Fold, Rows, held_weights
 from keras_kcm.regression._smoothing import smoothed
 from keras_kcm.regression._training import Training
 
-_ROWS, _HELD_OUT = 1600, 600
+_ROWS, _HELD_OUT = 1600, 500
 _PRODUCTS = 200
 _CLOSE = 0.05  # Nats per row within which the likelihood does not settle the order.
 _ROWS_PER_SCALE = 20  # With fewer, length scales can fit the rows that are to judge them.
@@ -41,9 +41,9 @@ class Search:
         share = len(rows.x) if len(rows.x) <= _ROWS else _HELD_OUT // len(self._all_folds)
         wanted = [fold.held[:share] for fold in self._all_folds]
         wanted += [np.flatnonzero(fold.train)[:share] for fold in self._all_folds]
-        rest = np.setdiff1d(np.arange(len(rows.x)), np.concatenate([f.held for f in folds]))
         index = np.unique(np.concatenate(wanted))
-        index = np.union1d(index, np.setdiff1d(rest, index)[: max(0, _ROWS - len(index))])
+        rest = np.setdiff1d(np.arange(min(len(rows.x), _ROWS)), index)
+        index = np.union1d(index, rest[: max(0, _ROWS - len(index))])
         self._subset = rows.take(index)
         self._folds = [fold.take(index) for fold in self._all_folds]
         self._weights = held_weights(self._folds)
