@@ -79,7 +79,7 @@ class Learner:
             if self.num_rows <= _BLOCK:
                 fits = _ranked([self._optimize(f.nu, f.at, 30, self._index) for f in fits])
         if self.num_rows > _BLOCK:
-            self.gather(fits[0])
+            self._index = self._neighborhoods(fits[0].at)
             # Which order is best can change with the density, so each gets a first look.
             fits = _ranked([self._optimize(f.nu, _revived(f.at), 4, self._index) for f in fits])
             fits = _ranked([self._optimize(f.nu, f.at, 12, self._index) for f in fits[:2]])
@@ -107,9 +107,10 @@ class Learner:
         order = np.random.default_rng(self._training.seed).permutation(count)
         return np.array([parts[index][:size] for index in order[: max(1, most // size)]])
 
-    def gather(self, fit: Learned) -> None:
-        """From now on, works on blocks of rows that are neighbours in the scales of `fit`."""
+    def refit(self, fit: Learned) -> Learned:
+        """Moves the scales that other rows gave to where these rows put them."""
         self._index = self._neighborhoods(fit.at)
+        return self._optimize(fit.nu, fit.at, 8, self._index)
 
     def one_scale(self, nu: float) -> Learned:
         """One length scale, in standard deviations, for all features."""

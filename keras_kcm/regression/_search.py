@@ -106,8 +106,7 @@ class Search:
             own = Learner(self._rows.trained_on(folds[index]), training)
             if is_wide or own.num_features != learner.num_features or own.is_trivial:
                 return own, own.per_feature((best.nu,))[0]
-            own.gather(best)
-            return own, best
+            return own, own.refit(best)
 
         def scored(
             kernel: Kernel, again: Callable[[Learner, Learned], Learned] | None = None
@@ -121,7 +120,8 @@ class Search:
                 parts.append(self._errors(own.kernel(fit), [fold], own.penalty(fit)))
             return kernel, np.concatenate(parts)
 
-        holder = scored(learner.kernel(best), (lambda _, fit: fit) if is_wide else None)
+        plain = learner.kernel(best)
+        holder = scored(plain, _unchanged if is_wide else None)
         challengers = [scored(learner.linear())]
         if not are_independent:
             holder, challengers = challengers[0], [holder]
@@ -130,14 +130,18 @@ class Search:
         elif others[0].value < best.value + _CLOSE:
             challengers.append(scored(learner.kernel(others[0])))
         winners = [each for each in challengers if self._beats(each[1], holder[1])]
-        if learner.num_rows >= _METRIC_ROWS and self._rows.x.shape[1] <= _METRIC_FEATURES:
-            blend = learner.with_metric(best)
-            if learner.gain(blend, best) > 2 + learner.num_features:
-                challenger = scored(learner.kernel(blend), Learner.with_metric)
-                # With the likelihood on its side, any fall of the held-out error will do.
-                if are_independent or self._beats(challenger[1], holder[1]):
-                    winners.append(challenger)
         kernel, errors = min([holder, *winners], key=lambda each: self._weights @ each[1])
+
+        if learner.num_rows >= _METRIC_ROWS and self._rows.x.shape[1] <= _METRIC_FEATURES:
+            fit = learner.with_metric(best)
+            if learner.gain(fit, best) > 2 + learner.num_features:
+                blend, own = scored(learner.kernel(fit), Learner.with_metric)
+                if not are_independent:
+                    is_better = self._beats(own, errors)
+                else:  # With the likelihood on its side, any fall in a fair contest will do.
+                    bar = scored(plain, _unchanged)[1] if kernel is plain else errors
+                    is_better = bool(self._weights @ own < self._weights @ bar)
+                kernel, errors = (blend, own) if is_better else (kernel, errors)
         # Medians, because the deviations that this corrects are quantiles too.
         seen = np.median(self._row_errors(kernel))
         self.optimism = max(1.0, math.sqrt(np.median(errors) / seen)) if seen else 1.0
@@ -173,6 +177,10 @@ class Search:
         if not self._beats(best, plain):
             return None
         return Gaussian(chosen * (_spacing(z) or spacing) * unit)
+
+
+def _unchanged(learner: Learner, fit: Learned) -> Learned:
+    return fit
 
 
 def _spacing(z: np.ndarray) -> float:
