@@ -26,6 +26,7 @@ _BLOCK = 384
 _SMALL_BLOCK = 256
 _MAX_ROWS = 12_000  # In all blocks together.
 _BYTES_PER_ROW = 24 * 8 * _SMALL_BLOCK
+_ORDER_BLOCKS = 16  # On which the orders are compared.
 _MAX_RANK = 32
 _DETAIL_ROWS = 30
 _SLIGHT = 0.01  # Of the typical weight.
@@ -81,8 +82,12 @@ class Learner:
         if self.num_rows > _BLOCK:
             self._index = self._neighborhoods(fits[0].at)
             # Which order is best can change with the density, so each gets a first look.
-            fits = _ranked([self._optimize(f.nu, _revived(f.at), 4, self._index) for f in fits])
-            fits = _ranked([self._optimize(f.nu, f.at, 12, self._index) for f in fits[:2]])
+            some = self._index[:_ORDER_BLOCKS]
+            fits = _ranked([self._optimize(f.nu, _revived(f.at), 4, some) for f in fits])
+            fits = _ranked([self._optimize(f.nu, f.at, 12, some) for f in fits[:2]])
+            if len(some) < len(self._index):
+                best, lead = self._optimize(fits[0].nu, fits[0].at, 4, self._index), fits[0].value
+                fits = [best, fits[1]._replace(value=best.value + fits[1].value - lead)]
         return fits[:2]
 
     def _finer_than(self, coarse: Learned) -> Learned | None:

@@ -13,7 +13,7 @@ _MIN_PRODUCTS = 64
 _EXACT_ROWS = 12_288
 _MAX_RECOMPUTED = 512
 _DEFAULT_CENTERS = {"low_rank": 3072, "local": 1024}
-_CELL_SIZES = (2048, 1024, 512, 256)
+_CELL_SIZES = (1024, 512, 256)
 
 
 class Limits(NamedTuple):
