@@ -163,9 +163,9 @@ def test_far_more_features_than_rows_do_as_well_as_ridge():
     assert ours < 1.15 * peers
 
 
-def test_the_seed_hardly_matters():
+def test_no_seed_is_unlucky():
     errors = [slope_error(fitted(*slope(300), random_state=seed)) for seed in range(6)]
-    assert max(errors) < min(0.035, 1.25 * min(errors))
+    assert max(errors) < min(0.035, 1.15 * np.median(errors))
 
 
 @pytest.mark.parametrize("seed", [0, 2])
