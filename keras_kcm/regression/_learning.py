@@ -87,7 +87,7 @@ class Learner:
             fits = _ranked([self._optimize(f.nu, f.at, 12, some) for f in fits[:2]])
             if len(some) < len(self._index):
                 best, lead = self._optimize(fits[0].nu, fits[0].at, 4, self._index), fits[0].value
-                fits = [best, fits[1]._replace(value=best.value + fits[1].value - lead)]
+                fits = [best, *(f._replace(value=best.value + f.value - lead) for f in fits[1:])]
         return fits[:2]
 
     def _finer_than(self, coarse: Learned) -> Learned | None:

@@ -174,3 +174,11 @@ def test_fine_detail_is_not_taken_for_noise(seed):
     y = np.sin(12 * x[:, 0]) * np.sin(12 * x[:, 1]) + x[:, 2]
     model = fitted(x[:800], y[:800], noise=None, random_state=seed)
     assert rmse(model.predict(x[800:]), y[800:]) < 0.15  # Without the ripples it is 0.5.
+
+
+def test_a_fold_that_lacks_a_rare_feature_is_learned_afresh_from_many_blocks(monkeypatch):
+    monkeypatch.setattr("keras_kcm.regression._learning._ORDER_BLOCKS", 1)
+    x = np.random.default_rng(0).normal(size=(700, 4))
+    y = np.sin(x.sum(1))
+    x = np.c_[x, np.arange(700) == 0]
+    assert rmse(fitted(x[:500], y[:500], noise=None).predict(x[500:]), y[500:]) < 0.1
