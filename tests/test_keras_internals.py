@@ -54,10 +54,31 @@ def test_a_scope_passes_no_gradient_through_an_assignment():
     assert (value, tape.gradient(value, variable), variable.value) == (45, 5, 3)
 
 
-def test_a_call_that_always_trains_is_seen():
-    forced, free = keras.layers.Dropout(0.5), keras.layers.Dropout(0.5)
-    free(forced(keras.Input((1,)), training=True))
-    assert hooks.always_trains(forced) and not hooks.always_trains(free)
+def test_the_functions_of_calls_loops_and_branches_are_found():
+    inner = graph(lambda x: tf.while_loop(lambda y: y < 9, lambda y: [tf.exp(y)], [x]))
+    outer = graph(lambda x: inner(x)).get_concrete_function(tf.TensorSpec(())).graph
+    (call,) = (op for op in outer.get_operations() if op.type == "PartitionedCall")
+    (loop,) = (op for op in hooks.function_graph(call, "f").get_operations() if "While" in op.type)
+    assert "Exp" in {op.type for op in hooks.function_graph(loop, "body").get_operations()}
+
+
+def test_weights_that_are_spared_decay_are_read():
+    optimizer, weights = keras.optimizers.AdamW(), dense_net().trainable_weights
+    assert hooks.decay_exclusions(optimizer, weights) == ([False] * 4, [])
+    optimizer.exclude_from_weight_decay(weights[:1], ["bias"])
+    assert hooks.decay_exclusions(optimizer, weights) == ([True, False, False, False], ["bias"])
+    del optimizer._exclude_from_weight_decay_pattern
+    with pytest.raises(AttributeError):
+        hooks.decay_exclusions(optimizer, weights)
+
+
+def test_a_compiled_loss_without_its_list_fails_loudly():
+    model = dense_net()
+    model.compile(loss="mse")
+    assert hooks.compiled_losses(model) == []
+    del model._compile_loss._flat_losses
+    with pytest.raises(AttributeError):
+        hooks.compiled_losses(model)
 
 
 def test_a_layer_knows_if_it_is_trained_within_another():

@@ -83,7 +83,10 @@ class Examples:
 def _checked(value: Any) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        raise TypeError(f"`x` must hold real numbers, got dtype {array.dtype}.")
+        raise TypeError(
+            f"`x` must hold real numbers, got dtype {array.dtype}. Pass the quantities alone, and "
+            "hold any other input constant inside the model."
+        )
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"`x` must be a batch of at least one example, got shape {array.shape}.")
     finite = np.isfinite(array).reshape(len(array), -1).all(axis=1)

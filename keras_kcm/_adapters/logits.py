@@ -1,22 +1,13 @@
-"""Finds the logits behind a model's probabilities, and the layer that has the last word."""
+"""Finds the logits behind a model's probabilities."""
 
 from collections.abc import Callable
 
-import keras
 import numpy as np
 import tensorflow as tf
 from scipy import special
 
 from keras_kcm._core.keras_internals import get_logits
 from keras_kcm._core.types import Tensors
-from keras_kcm.layers.unwrap import base_and_noise
-
-_RESHAPING = (
-    keras.layers.Dropout,
-    keras.layers.Flatten,
-    keras.layers.Identity,
-    keras.layers.Reshape,
-)
 
 
 def candidate(output: tf.Tensor) -> tf.Tensor | None:
@@ -53,25 +44,3 @@ def explains(logits: np.ndarray, outputs: np.ndarray) -> bool:
     logits = logits.reshape(outputs.shape)
     activated = special.softmax(logits, axis=1), special.expit(logits)
     return any(np.allclose(outputs, p, atol=0.02) for p in activated)
-
-
-def last_activation(model: object) -> Callable[..., tf.Tensor] | None:
-    """The activation of a Keras model's last layer, behind any that only reshape; else None."""
-    layer = base_and_noise(model)[0]
-    if isinstance(layer, keras.Sequential):
-        steps = layer.layers
-    elif isinstance(layer, keras.Function) and len(layer.outputs) == 1:
-        steps = layer.operations
-    elif isinstance(layer, keras.layers.Dense | keras.layers.Activation):
-        return layer.activation
-    else:
-        return None
-    last = next((step for step in reversed(steps) if not _only_reshapes(step)), None)
-    return last_activation(last)
-
-
-def _only_reshapes(step: object) -> bool:
-    is_cast = (
-        isinstance(step, keras.layers.Activation) and step.activation is keras.activations.linear
-    )
-    return is_cast or isinstance(step, _RESHAPING)

@@ -11,14 +11,13 @@ import tensorflow as tf
 
 from keras_kcm._adapters import logits
 from keras_kcm._adapters.examples import Examples
+from keras_kcm._adapters.unwrap import base_and_noise, network_of, smoothing_layer
 from keras_kcm._core.graphs import compiled, operation_types
 from keras_kcm._core.types import Specs, Tensors
-from keras_kcm.layers.discrete import discrete_inputs
-from keras_kcm.layers.inspection import declared_inputs
-from keras_kcm.layers.network import as_network
+from keras_kcm.layers._network.facts import Facts
+from keras_kcm.layers._network.inputs import conform, declared_inputs
+from keras_kcm.layers._network.saved_function import SavedFunction, is_saved_model
 from keras_kcm.layers.reusable import Reusable
-from keras_kcm.layers.saved_function import SavedFunction, is_saved_model
-from keras_kcm.layers.unwrap import base_and_noise
 
 _SMALLEST_PROBABILITY = 1e-35
 _PROBE_SIZE = 8
@@ -32,9 +31,11 @@ _NO_GRADIENT = (
 class Predictor:
     """Calls a Keras model, a loaded SavedModel or a function of tensors, in inference mode.
 
-    Use it inside `running`, which puts back whatever state the model moves.
+    Use it inside `running`, which puts back whatever state the model moves. With `under_noise` it
+    calls a `KCM`'s base, and keeps the first layers of a 16-bit model in float32, as in training.
 
     Attributes:
+        network: What is known of the model.
         examples: The checked and packed inputs.
         spec: The `tf.TensorSpec` of a batch of packed rows.
     """
@@ -45,13 +46,12 @@ class Predictor:
         x: Tensors,
         output: str | int | None = None,
         from_logits: bool | None = None,
+        under_noise: bool = False,
     ) -> None:
-        self._last_activation = logits.last_activation(model)
         if is_saved_model(model):
             model = SavedFunction(model)
             specs = model.input_specs
         elif callable(model):
-            model = as_network(model) if isinstance(model, keras.Layer) else model
             specs = _keras_inputs(model)
         else:
             raise TypeError(
@@ -59,12 +59,65 @@ class Predictor:
                 "Open a stored one with `keras.saving.load_model` or `tf.saved_model.load`."
             )
         specs = [] if specs is None else keras.tree.flatten(specs)
-        self._specs = specs
         self.examples = Examples(x, len(specs) > 1 if specs else isinstance(x, tuple))
         self._model, self._output, self._from_logits = model, output, from_logits
         self.dtype = tf.float64 if any(spec.dtype == "float64" for spec in specs) else tf.float32
         self.spec = tf.TensorSpec((None, self.examples.rows.shape[1]), self.dtype)
-        self._forward = compiled(lambda rows: self._evaluate(self.examples.split(rows)), self.spec)
+        self.network, self._under_noise = network_of(model), under_noise
+        self._facts: Facts | None = None
+        try:
+            self._forward = compiled(
+                lambda rows: self._evaluate(self.examples.split(rows)), self.spec
+            )
+        except (AttributeError, NotImplementedError, TypeError) as error:
+            if self.facts.is_traced:
+                raise
+            raise ValueError(
+                f"'{self.network.name}' runs only eagerly, and this needs a graph. Write its "
+                "`call` with `keras.ops`, and a branch on a tensor with `keras.ops.cond`."
+            ) from error
+        self.require_batches_of(len(self.examples))
+
+    def require_batches_of(self, size: int | None) -> None:
+        """Raises if the model takes only batches of another size, or remembers earlier ones."""
+        own = self._forward.outputs[0].shape[:1].num_elements()
+        if any(getattr(layer, "stateful", False) for layer in self.network.layers):
+            raise ValueError(
+                f"'{self.network.name}' carries a state from one batch to the next, so each pass "
+                "would change its answer. Copy its weights to one built with `stateful=False`."
+            )
+        if own not in (None, size):
+            raise ValueError(
+                f"'{self.network.name}' works only for batches of {own}. Copy its weights to one "
+                "that takes any number of rows, as with -1 in its `reshape`."
+            )
+
+    @property
+    def facts(self) -> Facts:
+        """Their lists are in the order in which the network declares its inputs."""
+        if self._facts is None:
+            specs = [keras.KerasTensor((None, *s), self.dtype.name) for s in self.examples.shapes]
+            noisy = [self._under_noise] * len(specs)
+            self._facts = self.network.facts(self.examples.nest(specs), noisy=noisy)
+        return self._facts
+
+    @property
+    def has_padding(self) -> bool:
+        return any(self.facts.padding)
+
+    def fixed(self, rows: tf.Tensor) -> tf.Tensor:
+        """For packed rows, True at padding and at indices, which nothing may move."""
+        parts, declared = self.examples.split(rows), self.network.declared
+        order = keras.tree.flatten(conform(self.examples.nest(list(range(len(parts)))), declared))
+        arranged = keras.tree.flatten(conform(self.examples.nest(parts), declared))
+        flags = {}
+        for own, x, discrete, padding in zip(
+            order, arranged, self.facts.discrete, self.facts.padding, strict=False
+        ):
+            found = tf.constant(discrete) | (False if padding is None else padding.of(x))
+            flags[own] = tf.reshape(tf.broadcast_to(found, tf.shape(x)), [tf.shape(x)[0], -1])
+        unread = [tf.reshape(tf.ones_like(x, tf.bool), [tf.shape(x)[0], -1]) for x in parts]
+        return tf.concat([flags.get(i, all_of_it) for i, all_of_it in enumerate(unread)], 1)
 
     def tensor(self, values: np.ndarray) -> tf.Tensor:
         """`values` in the dtype that the model computes in."""
@@ -102,14 +155,7 @@ class Predictor:
 
     def require_quantities(self) -> None:
         """Raises if the model would round noisy inputs, or read them as indices."""
-        specs = [
-            keras.KerasTensor((None, *shape), self.dtype.name) for shape in self.examples.shapes
-        ]
-        discrete = not all(tf.as_dtype(spec.dtype).is_floating for spec in self._specs)
-        if isinstance(self._model, keras.Layer):
-            specs = self.examples.nest(specs)
-            discrete = discrete or any(map(np.any, discrete_inputs(self._model, specs)))
-        if discrete:
+        if any(map(np.any, self.facts.discrete)):
             raise ValueError(
                 "The model reads its input as integers, which would round the noise away. Pass a "
                 "model or an export that takes floats, or the part after the embedding."
@@ -121,7 +167,7 @@ class Predictor:
             gradients = tf.gradients(value, parts)
         except LookupError as error:
             raise ValueError(_NO_GRADIENT) from error
-        if all(gradient is None for gradient in gradients):
+        if all(gradient is None for gradient in gradients) or self._has_only_indices:
             raise ValueError(_NO_GRADIENT)
         reached = [gradient is not None for gradient in gradients]
         columns = [
@@ -131,6 +177,10 @@ class Predictor:
             for gradient, part in zip(gradients, parts, strict=True)
         ]
         return tf.concat(columns, axis=1), self.examples.per_feature(reached, "x")
+
+    @property
+    def _has_only_indices(self) -> bool:
+        return all(map(np.all, self.facts.discrete))
 
     def classes(self, outputs: tf.Tensor) -> tf.Tensor:
         """The int64 class that each row of `outputs` stands for, and -1 where it holds NaN."""
@@ -192,9 +242,10 @@ class Predictor:
         """
         if self._from_logits is not None:
             return not self._from_logits
-        if self._has_logits or self._last_activation is keras.activations.sigmoid:
+        activation = self.facts.activations.get(self._position)
+        if self._has_logits or activation == "sigmoid":
             return True
-        if self._last_activation is keras.activations.linear or not _within_unit(self._probe):
+        if activation == "linear" or not _within_unit(self._probe):
             return False
         if self._probe.shape[1] > 1:
             return bool(np.allclose(self._probe.sum(axis=1), 1, atol=0.02))
@@ -242,13 +293,17 @@ class Predictor:
         kept: dict[str, tf.Tensor] = {}
         if isinstance(self._model, SavedFunction):
             outputs, kept = self._model.outputs_and_logits(inputs)
+        elif smoothing_layer(self._model) is not None and not self._under_noise:
+            outputs = self._model(inputs, training=False)
         else:
-            options = {"training": False} if isinstance(self._model, keras.Layer) else {}
-            outputs = self._model(inputs, **options)
+            inputs = conform(inputs, self.network.declared)
+            outputs = self.network(inputs, facts=self.facts if self._under_noise else None)
         chosen = self._select(outputs)
-        position = next((str(i) for i, y in enumerate(tf.nest.flatten(outputs)) if y is chosen), "")
-        chosen = tf.convert_to_tensor(chosen)
-        return chosen, kept[position] if position in kept else logits.candidate(chosen)
+        self._position = next(
+            (i for i, y in enumerate(tf.nest.flatten(outputs)) if y is chosen), -1
+        )
+        chosen, key = tf.convert_to_tensor(chosen), str(self._position)
+        return chosen, kept[key] if key in kept else logits.candidate(chosen)
 
     def _select(self, outputs: Tensors) -> Tensors:
         if not isinstance(outputs, (dict, list, tuple)):

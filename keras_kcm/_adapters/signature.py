@@ -5,23 +5,31 @@ import itertools
 import keras
 import tensorflow as tf
 
+from keras_kcm._adapters.unwrap import base_and_noise, network_of
 from keras_kcm._core.types import Specs
-from keras_kcm.layers import dataflow
-from keras_kcm.layers.inspection import declared_inputs, is_stateful
+from keras_kcm.layers._network.inputs import declared_inputs
+from keras_kcm.layers._network.preprocessor import Preprocessed, has_preprocessor
 from keras_kcm.layers.reusable import Reusable
-from keras_kcm.layers.unwrap import base_and_noise, smoothing_layer
 
 _UNNAMED = "unnamed"
 
 
-def signature(model: keras.Layer, input_signature: Specs = None) -> list[Specs]:
-    """A `tf.TensorSpec` structure for each argument of `model`, which it builds if need be."""
+def as_predicted(model: keras.Layer) -> keras.Layer:
+    """A layer whose call is the model's `predict`: a KerasHub task with its preprocessor."""
+    return Preprocessed(model, model) if has_preprocessor(model) else model
+
+
+def signature(model: keras.Layer, input_signature: Specs = None, text: bool = True) -> list[Specs]:
+    """A `tf.TensorSpec` structure for each argument of `model`, which it builds if need be.
+
+    Without `text`, that of a KerasHub task for text is of its token ids.
+    """
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras 3 model or layer, got {type(model)}.")
     if input_signature is None:
-        inputs = _inputs(model)
+        inputs = _inputs(model, text)
         input_signature = [keras.tree.map_structure(_tensor_spec, inputs)]
-        if model.built and _needs_its_batch_size(model, inputs, input_signature):
+        if model.built and _needs_its_batch_size(model, inputs):
             input_signature = [keras.tree.map_structure(_with_batch_size, inputs)]
     elif not isinstance(input_signature, (list, tuple)):
         input_signature = [input_signature]
@@ -37,10 +45,14 @@ def build_for(model: keras.Layer, specs: list[Specs]) -> None:
     model(*tf.nest.map_structure(lambda s: keras.KerasTensor(s.shape, s.dtype.name), specs))
 
 
-def _inputs(model: keras.Layer) -> Specs:
-    declared = _declared_inputs(model)
+def _inputs(model: keras.Layer, text: bool) -> Specs:
+    base = as_predicted(base_and_noise(model)[0])
     config = model.get_build_config() or {}
-    shape = config.get("input_shape")
+    shape = None if has_preprocessor(model) else config.get("input_shape")
+    # A model's own `Input`s, unlike its build shapes, have names and dtypes.
+    declared = base.input_signature if isinstance(base, Reusable) else declared_inputs(base)
+    if isinstance(base, Preprocessed) and (shape is None or base.token_specs is not None):
+        declared = base.raw_specs if text or base.token_specs is None else base.token_specs
     if declared is not None:
         return declared
     if shape is None:
@@ -54,22 +66,11 @@ def _inputs(model: keras.Layer) -> Specs:
     )
 
 
-def _declared_inputs(model: keras.Layer) -> Specs:
-    """The model's own `Input`s, which unlike its build shapes have names and dtypes."""
-    if isinstance(model, Reusable):
-        return model.input_signature
-    smoothed = smoothing_layer(model)
-    return declared_inputs(model) if smoothed is None else _declared_inputs(smoothed.layer)
-
-
-def _needs_its_batch_size(model: keras.Layer, inputs: Specs, unknown: list[Specs]) -> bool:
+def _needs_its_batch_size(model: keras.Layer, inputs: Specs) -> bool:
     """Whether the model has a batch size, and works for no other: a stateful RNN, say."""
-    given = keras.tree.flatten(inputs)
-    if all(x.shape[0] is None or isinstance(x, tf.TensorSpec) for x in given):
+    if all(x.shape[0] is None or isinstance(x, tf.TensorSpec) for x in keras.tree.flatten(inputs)):
         return False
-    flow = dataflow.trace(model, unknown[0], training=False)
-    outputs = [y for y in flow.outputs if y is not None and y.shape.rank] if flow else []
-    return is_stateful(model) or flow is None or any(y.shape[0] is not None for y in outputs)
+    return not network_of(model).facts(inputs).takes_any_batch
 
 
 def _with_batch_size(value: keras.KerasTensor) -> tf.TensorSpec:

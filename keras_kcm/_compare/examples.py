@@ -16,7 +16,7 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._core.types import Tensors
 from keras_kcm._data import arrays, streams
 from keras_kcm._data.streams import STREAMED, Arrays, Census
-from keras_kcm.layers.inspection import declared_inputs
+from keras_kcm.layers._network.inputs import declared_inputs
 
 _ARGUMENTS = {"train": "x_train", "validation": "validation", "test": "x_test"}
 

@@ -8,10 +8,8 @@ import numpy as np
 
 from keras_kcm._core.images import ImageFormat
 from keras_kcm._core.types import Tensors
-from keras_kcm.layers import inspection
-from keras_kcm.layers.discrete import discrete_inputs
-from keras_kcm.layers.network import as_network
-from keras_kcm.layers.padding import masking_layers
+from keras_kcm.layers._network.inputs import conform
+from keras_kcm.layers._network.network import Network
 from keras_kcm.robustness import corruptions
 
 _ATTACK_ON_IMAGES, _ATTACK_ON_FEATURES = 2 / 255, 0.1  # Of the range; of a standard deviation.
@@ -67,7 +65,7 @@ class Inputs:
 
     Attributes:
         each: For each input in the model's order; None where it holds indices, flags or text.
-        padding: The values that mark padding, for the model's `Masking` layers.
+        padding: The values that mark padding, where the model looks for any.
         has_one_shape: False if batches are padded to lengths of their own.
     """
 
@@ -75,16 +73,15 @@ class Inputs:
         self, model: keras.Model, batches: Iterable[Tensors], has_one_shape: bool = True
     ) -> None:
         self.has_one_shape = has_one_shape
-        self._declared = inspection.declared_inputs(model)
-        self.padding = [layer.mask_value for layer in masking_layers(model)]
+        network = Network(model)
+        self._declared = network.declared
         tallies: list[_Tally | None] = []
         for x in map(self.arranged, batches):
             if not tallies:
                 self._layout = keras.tree.map_structure(lambda part: part[:0], x)
-                specs = keras.tree.map_structure(_spec, x)
-                pairs = zip(
-                    keras.tree.flatten(x), discrete_inputs(as_network(model), specs), strict=True
-                )
+                facts = network.facts(keras.tree.map_structure(_spec, x))
+                self.padding = [value for own in facts.padding if own for value in own.values]
+                pairs = zip(keras.tree.flatten(x), facts.discrete, strict=True)
                 tallies = [None if np.all(d) else _Tally(part, ~d) for part, d in pairs]
             for tally, part in zip(tallies, keras.tree.flatten(x), strict=True):
                 if tally:
@@ -108,7 +105,7 @@ class Inputs:
 
     def arranged(self, x: Tensors) -> Tensors:
         """As arrays, nested as the model declares them."""
-        return keras.tree.map_structure(np.asarray, inspection.conform(x, self._declared))
+        return keras.tree.map_structure(np.asarray, conform(x, self._declared))
 
     def nested(self, value_of: Callable[[Input], object]) -> Tensors:
         """A value for each input, nested like them."""

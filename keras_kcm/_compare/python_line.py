@@ -16,7 +16,9 @@ def python_line(model: KCM) -> str:
     if model.noise is not None:
         arguments.append(f"noise={_noise(model.noise)}")
     options = {name: getattr(model.smoothed, name) for name in OPTIONS if name != "seed"}
-    if model.noise is not None or model.mixup is not None:
+    if model.inference_noise != model.noise:
+        arguments.append(f"inference_noise={_noise(model.inference_noise)}")
+    if arguments or model.mixup is not None:
         arguments += _keywords(options, KernelConvoluted)
     if model.consistency:
         arguments.append(f"consistency={_value(model.consistency)}")

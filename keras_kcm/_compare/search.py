@@ -153,7 +153,7 @@ def _rows(candidates: list[Candidate], models: list[KCM]) -> list[Row]:
             noise_config.serialize(model.noise) if candidate.custom_noise else None
         )
         row["code"] = python_line(model)
-        row["inference_passes"] = layer.inference_draws if smooths else 1
+        row["inference_passes"] = 1 if model.inference_noise is None else layer.inference_draws
         row["training_cost"] = training_cost(draws, layer.gradient_samples)
         rows.append(row)
     return rows

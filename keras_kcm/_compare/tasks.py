@@ -11,13 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._adapters.labels import class_indices
-from keras_kcm._adapters.logits import last_activation
 from keras_kcm._adapters.outputs import returns_probabilities
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.types import Tensors
 from keras_kcm._runs.copies import call
 from keras_kcm._runs.own_model import OTHER_TASKS, task_of
 from keras_kcm._runs.task import Task
+from keras_kcm.layers._network.network import Network
 
 
 @contextlib.contextmanager
@@ -51,23 +51,26 @@ def of_a_compiled_model(
         return None
     loss, width = keras.tree.flatten(loss)[0], outputs[0].shape[1]
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    name, activation = name.lower().replace("_", ""), last_activation(model)
+    name, activation = (
+        name.lower().replace("_", ""),
+        Network(model).facts(batch[0]).activations.get(0),
+    )
     is_binary = width == 1 and name.startswith(("binary", "bce"))
-    is_categorical = "categorical" in name or activation is keras.activations.softmax
+    is_categorical = "categorical" in name or activation == "softmax"
     if not (is_binary or (is_categorical and width > 1)):
         return None
     stated = loss.get_config().get("from_logits") if isinstance(loss, keras.Loss) else None
-    is_bounded = activation in (keras.activations.softmax, keras.activations.sigmoid)
+    is_bounded = activation in ("softmax", "sigmoid")
     try:
         for _, y, *_ in itertools.chain(*held_out):
             class_indices(targets := keras.tree.flatten(y)[0], len(targets), max(width, 2))
-        if stated is None and activation is not keras.activations.linear and not is_bounded:
+        if stated is None and activation != "linear" and not is_bounded:
             stated = not returns_probabilities(
                 model, keras.tree.map_structure(np.asarray, batch[0])
             )
     except (TypeError, ValueError):  # Soft or ignored labels, or outputs that could be either.
         return None
-    takes_logits = bool(stated) or activation is keras.activations.linear
+    takes_logits = bool(stated) or activation == "linear"
     one_hot = width > 1 and "categorical" in name and "sparse" not in name
     return Task(width, logits=takes_logits and not is_bounded, one_hot=one_hot)
 

@@ -52,9 +52,12 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
-def always_trains(layer: keras.Layer) -> bool:
-    """Whether a functional model calls `layer` with `training=True`, as for Monte Carlo dropout."""
-    return any(node.arguments.kwargs.get("training") for node in layer._inbound_nodes)
+def function_graph(op: tf.Operation, attribute: str) -> tf.Graph:
+    """The function that a call, loop or branch runs. In public, it has only its name."""
+    name, graph = op.get_attr(attribute).name, op.graph
+    while (function := graph._get_function(name)) is None:
+        graph = graph.outer_graph
+    return function.graph
 
 
 def is_trained_within_another(layer: keras.Layer) -> bool:
@@ -90,8 +93,9 @@ def decay_exclusions(
 ) -> tuple[list[bool], list[str]]:
     """What `exclude_from_weight_decay` was given, which no config holds: flags, and names."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    keys = getattr(inner, "_exclude_from_weight_decay", ())
-    pattern = getattr(inner, "_exclude_from_weight_decay_pattern", None)
+    if not hasattr(inner, "_exclude_from_weight_decay"):  # Keras sets both only when asked to.
+        return [False] * len(weights), []
+    keys, pattern = inner._exclude_from_weight_decay, inner._exclude_from_weight_decay_pattern
     return [inner._var_key(weight) in keys for weight in weights], [
         pattern.pattern
     ] if pattern else []
@@ -141,8 +145,8 @@ class ThrowawayScope(keras.StatelessScope):
 
 def compiled_losses(model: keras.Model) -> list[keras.Loss]:
     """The loss objects that `compile` made of its argument, once they have been called."""
-    entries = getattr(model._compile_loss, "_flat_losses", None) or []
-    return [_unwrapped(entry.loss) for entry in entries]
+    entries = None if model._compile_loss is None else model._compile_loss._flat_losses
+    return [_unwrapped(entry.loss) for entry in entries or ()]
 
 
 @contextlib.contextmanager

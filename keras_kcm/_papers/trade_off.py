@@ -155,7 +155,7 @@ def _served(trained: keras.Model, smooths: bool, views: bool, seed: int) -> kera
     if not views:
         return trained if smooths else trained.base
     moves = noise.Compose(noise.Flip(), noise.Shift(1), trained.noise if smooths else None)
-    return KCM(trained.base, moves, inference_samples=_NUM_VIEWS, seed=seed)
+    return KCM(trained.base, inference_noise=moves, inference_samples=_NUM_VIEWS, seed=seed)
 
 
 def page(numbers: Numbers) -> Page:

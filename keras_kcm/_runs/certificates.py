@@ -22,7 +22,7 @@ _DRAWS_PER_PART, _EXAMPLES_PER_PART = 500_000, 100
 
 
 def voting_noise(folder: RunFolder, model: keras.Model, scale: float | None) -> Any:
-    """A Gaussian of that scale, or else the run's noise without the views that only serving has."""
+    """A Gaussian of that scale, or else the run's. Format 2 stored views as a part of that."""
     additive = [part for part in model.noise.parts if part.additive] if model.noise else []
     if scale is None and len(additive) != 1:
         raise UsageError(

@@ -16,13 +16,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._adapters.unwrap import base_and_noise
 from keras_kcm._core import digests, keras_internals
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.types import Config, Tensors
-from keras_kcm.layers import inspection
-from keras_kcm.layers.network import as_network
-from keras_kcm.layers.unwrap import base_and_noise
+from keras_kcm.layers._network.inputs import conform, declared_inputs, require_layer
+from keras_kcm.layers._network.network import Network
 
 ModelSource: TypeAlias = str | os.PathLike[str] | keras.Model | Callable[[], keras.Model]
 _WITH_STATISTICS = keras.layers.BatchNormalization, keras.layers.SpectralNormalization
@@ -49,7 +49,7 @@ class Copies:
             source = _load(Path(source), with_compile)
         elif callable(source) and not isinstance(source, keras.Layer):
             self._function, source = source, source()
-            inspection.require_layer("model", source)
+            require_layer("model", source)
         if not isinstance(source, keras.Model):
             raise TypeError(
                 "`model` must be a Keras model, a function that returns one or the path of a "
@@ -162,8 +162,8 @@ def _number_afresh(metrics: list[object]) -> None:
 def call(model: keras.Model, examples: Tensors) -> Tensors:
     """The outputs on a batch as `fit` takes it. It builds the model."""
     try:
-        inputs = inspection.conform(examples, inspection.declared_inputs(model))
-        return as_network(model)(keras.tree.map_structure(tf.convert_to_tensor, inputs))
+        inputs = conform(examples, declared_inputs(model))
+        return Network(model).function(keras.tree.map_structure(tf.convert_to_tensor, inputs))
     except Exception as error:  # The user's own code runs here.
         shapes = keras.tree.map_structure(lambda x: tuple(x.shape[1:]), examples)
         expected = getattr(model, "input_shape", "another shape")
@@ -175,8 +175,8 @@ def call(model: keras.Model, examples: Tensors) -> Tensors:
 
 def _graph_digest(model: keras.Model, examples: Tensors) -> str:
     """Configs leave out a subclass's code, so this reads what a pass does, in both modes."""
-    inputs = inspection.conform(examples, inspection.declared_inputs(model))
-    network = as_network(model)
+    inputs = conform(examples, declared_inputs(model))
+    network = Network(model).function
 
     def both(x: Tensors) -> Tensors:
         return network(x, training=True), network(x, training=False), model.losses

@@ -13,7 +13,7 @@ from keras_kcm._core.types import Tensors
 from keras_kcm._data.dataset import Dataset
 from keras_kcm._runs.copies import Copies, call
 from keras_kcm._runs.task import Task
-from keras_kcm.layers import inspection
+from keras_kcm.layers._network.inputs import declared_inputs
 
 OTHER_TASKS = (
     "For another task than one class an example, compile the model, and pass it to `kcm.compare` "
@@ -47,7 +47,7 @@ class OwnModel:
 
     def require_known_pixels(self, is_stated: bool) -> None:
         """Images are read as floats in [0, 1], which a model made for bytes would misread."""
-        declared = keras.tree.flatten(inspection.declared_inputs(self._sample))
+        declared = keras.tree.flatten(declared_inputs(self._sample))
         if any(x is not None and x.dtype == "uint8" for x in declared):
             raise UsageError(
                 "The model's input is uint8, and the command line gives it floats. Declare it as "

@@ -81,15 +81,16 @@ def wrap(
     elif settings.mixes:
         mixing: Options = {"mix": settings.mix, "per_example": settings.mix_per_example}
         mixup = Mixup(settings.alpha, **mixing, seed=seed)
-    options = _layer_options(settings, for_training)
+    options = _layer_options(settings)
     with refusals():
         smoothing = noise_config.deserialize(settings.custom_noise)
         if settings.smooths and settings.noise:
             added = keras.tree.map_structure(scaled, unit)
             smoothing = noise.Compose(smoothing, added) if smoothing else added
-        if settings.views and not for_training:
-            last = "channels_last"
-            smoothing = noise.Compose(noise.Flip(last), noise.Shift(1, last), smoothing)
+        if settings.views and not for_training:  # The scores between epochs do without them.
+            views = noise.Flip("channels_last"), noise.Shift(1, "channels_last")
+            options["inference_noise"] = noise.Compose(*views, smoothing)
+            options["inference_samples"] = options.get("inference_samples") or _NUM_VIEWS
         return KCM(base, smoothing, mixup=mixup, seed=settings.seed, at=at, **options)
 
 
@@ -123,11 +124,8 @@ def _noise_class(settings: Settings) -> type:
     return getattr(noise, settings.noise_family.capitalize())
 
 
-def _layer_options(settings: Settings, for_training: bool = False) -> Options:
-    options = {name: getattr(settings, name) for name in _LAYER_OPTIONS if settings.smooths}
-    if settings.views and not for_training:
-        options["inference_samples"] = options.get("inference_samples") or _NUM_VIEWS
-    return options
+def _layer_options(settings: Settings) -> Options:
+    return {name: getattr(settings, name) for name in _LAYER_OPTIONS if settings.smooths}
 
 
 def compile_for_training(model: KCM, settings: Settings, task: Task, steps_per_epoch: int) -> None:

@@ -218,10 +218,7 @@ def _summary(epoch: Epoch, epochs: int) -> str:
 def _served(run: Run, trained: KCM) -> KCM:
     """The model as it is saved: on one device, in float32, and ready to evaluate."""
     served = run.build(for_training=False)
-    if run.settings.views:  # Its offsets are of another noise.
-        served.base.set_weights(trained.base.get_weights())
-    else:
-        served.set_weights(trained.get_weights())
+    served.base.set_weights(trained.base.get_weights())  # Its offsets follow from the seed.
     loss = dataclasses.replace(run.task, one_hot=False, smoothing=0.0).loss()
     metrics = ["accuracy"] if run.task.outputs > 1 or not run.task.logits else None
     served.compile("sgd", loss, metrics=metrics)  # An optimiser with no state.

@@ -9,11 +9,11 @@ import numpy as np
 from scipy import special
 
 from keras_kcm._adapters.examples import Examples
+from keras_kcm._adapters.unwrap import base_and_input_noise
 from keras_kcm._core import arguments
 from keras_kcm.bounds.estimate import Estimate, mean_of
 from keras_kcm.bounds.relu_network import weight_matrices
 from keras_kcm.layers import CutMix
-from keras_kcm.layers.unwrap import base_and_input_noise
 from keras_kcm.noise import Gaussian
 from keras_kcm.noise.config import as_additive
 

@@ -7,13 +7,13 @@ import keras
 import tensorflow as tf
 
 from keras_kcm._adapters.signature import build_for, signature
+from keras_kcm._adapters.unwrap import smoothing_layer
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.staging import staged
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.export.annotations import annotate
 from keras_kcm.layers.kernel_convoluted import KernelConvoluted
 from keras_kcm.layers.reusable import Reusable
-from keras_kcm.layers.unwrap import smoothing_layer
 
 
 def export_reusable(

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from keras_kcm._core.images import ImageFormat, has_spatial_axes
 from keras_kcm._core.types import Config, Tensors
+from keras_kcm.layers._draws.pairing import Pairing, as_float
 from keras_kcm.layers.mixup import Mixup
-from keras_kcm.layers.pairing import Pairing, as_float
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")

@@ -13,17 +13,24 @@ import tensorflow as tf
 from keras_kcm._core import arguments, keras_internals
 from keras_kcm._core.keras_internals import all_layers, with_mask
 from keras_kcm._core.types import Config, Shapes, Specs, Tensors
-from keras_kcm.layers import averaging, cutting, inspection, offsets, precision, stacking
-from keras_kcm.layers.placement import Placement, check_outputs
+from keras_kcm.layers._draws import averaging, offsets, stacking
+from keras_kcm.layers._draws.placement import Placement, check_outputs, perturbed, restoring
+from keras_kcm.layers._draws.plan import SAME, Plan, Plans
+from keras_kcm.layers._network import inputs as input_forms
+from keras_kcm.layers._network import tf32
+from keras_kcm.layers._network.facts import Facts
+from keras_kcm.layers._network.network import Network
+from keras_kcm.layers._network.preprocessor import has_preprocessor
+from keras_kcm.layers._network.rows import Rows
 from keras_kcm.layers.reusable import as_layer
 from keras_kcm.layers.seeded import SeededLayer
-from keras_kcm.layers.survey import Survey
 from keras_kcm.noise import config as noise_config
 from keras_kcm.noise import sampling as schemes
 from keras_kcm.noise.base import Noise
 
 OPTIONS = ["num_samples", "gradient_samples", "inference_samples", "sampling", "share_noise"]
-OPTIONS += ["inference", "chunk_size", "seed", "at"]
+OPTIONS += ["inference", "chunk_size", "seed", "at", "independent_rows"]
+_USUAL_BATCH_SIZE = 32
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")
@@ -55,13 +62,19 @@ class KernelConvoluted(SeededLayer):
             symmetric, so that an answer depends on its input alone. They repeat as a tile over
             examples of another size. `"random"` draws afresh.
         chunk_size: The most draws evaluated in one pass at inference, and among the training draws
-            that carry no gradient. It bounds memory and does not change the result.
+            that carry no gradient. It bounds memory and does not change the result. Default: as
+            many as keep a pass's largest tensor near 128 MiB.
         seed: Makes the draws repeatable.
-        at: The name of a layer of a Functional or Sequential `layer`. The noise goes on its output
-            instead of the input, and what comes before it runs once.
+        at: The name of a layer of a Functional or Sequential `layer`, or its path through nested
+            models, as in `"backbone/name"`. The noise goes on its output instead of the input,
+            and what comes before it runs once.
+        inference_noise: The noise at inference, if it is not `noise`. None leaves inference
+            without any. Flips and shifts in it act on the input, even with `at`.
+        independent_rows: States that no row's output depends on the other rows of its batch, so
+            that draws may share a pass also through operations that are not known to be so.
     """
 
-    _CONSTANT = (*OPTIONS, "layer", "noise")
+    _CONSTANT = (*OPTIONS, "layer", "noise", "inference_noise")
 
     def __init__(
         self,
@@ -77,15 +90,19 @@ class KernelConvoluted(SeededLayer):
         chunk_size: int | None = None,
         seed: int | None = None,
         at: str | None = None,
+        inference_noise: Any = SAME,
+        independent_rows: bool = False,
         **kwargs: Any,
     ) -> None:
         layer = as_layer(layer)
-        inspection.require_layer("layer", layer)
+        input_forms.require_layer("layer", layer)
         kwargs.setdefault("dtype", layer.dtype_policy)
         super().__init__(seed, **kwargs)
         self.layer = layer
         self.supports_masking = True
         self._noise = _Untracked(noise_config.as_noises(noise))
+        is_same = isinstance(inference_noise, str) and inference_noise == SAME
+        self._served = _Untracked(SAME if is_same else noise_config.as_noises(inference_noise))
         self.num_samples = arguments.count(
             "num_samples", num_samples, "To turn smoothing off, pass `noise=None`."
         )
@@ -95,11 +112,14 @@ class KernelConvoluted(SeededLayer):
         self.share_noise = bool(share_noise)
         self.inference = arguments.choice("inference", inference, ("fixed", "random"))
         self.chunk_size = _optional_count("chunk_size", chunk_size)
-        self.at = at
+        self.at, self.independent_rows = at, bool(independent_rows)
+        self._building = _Untracked(threading.Lock())
         self._mixing = _Untracked(threading.local())  # Each replica traces in a thread of its own.
         self._input_dtypes = _Untracked(None)
         self._offsets: dict[str, offsets.Offsets] = {}
         self._check_options()
+        # XLA cannot compile a preprocessor, and drops the check of TF32's rounding.
+        self.supports_jit = not has_preprocessor(layer) and not tf32.is_on()
 
     @property
     def noise(self) -> Any:
@@ -107,12 +127,19 @@ class KernelConvoluted(SeededLayer):
         return self._noise.value
 
     @property
-    def _parts(self) -> list[Noise]:
-        return [part for noise in keras.tree.flatten(self.noise) if noise for part in noise.parts]
+    def inference_noise(self) -> Any:
+        """The noise that inference averages over, in the same form."""
+        return self.noise if self._served.value == SAME else self._served.value
+
+    @property
+    def network(self) -> Network:
+        """What is known of `layer`."""
+        return self._plans.value.network if self.built else Network(self.layer)
 
     @property
     def placement(self) -> Placement:
-        return self._placement.value
+        """Where training puts the noise, and mixes."""
+        return self._plans.value.training.placed
 
     @property
     def metrics(self) -> list[keras.Metric]:
@@ -123,7 +150,7 @@ class KernelConvoluted(SeededLayer):
 
     def _check_options(self) -> None:
         if self.at is not None:
-            cutting.check_name(self.layer, self.at)
+            Network.check_cut(self.layer, self.at)
             if keras.tree.is_nested(self.noise):
                 raise ValueError("With `at`, `noise` is that of one layer's output. Give just one.")
         if (self.gradient_samples or 0) > self.num_samples:
@@ -131,17 +158,21 @@ class KernelConvoluted(SeededLayer):
                 f"`gradient_samples` ({self.gradient_samples}) cannot exceed `num_samples` "
                 f"({self.num_samples}). Lower it, or leave it out to use every draw."
             )
-        noises = self._parts
-        symmetric = all(noise.symmetric for noise in noises)
-        pairs = self.inference == "fixed" and any(noise.symmetric for noise in noises)
+        served = _parts(self.inference_noise)
+        if self._served.value is None and (self.inference_samples or 1) > 1:
+            raise ValueError(
+                "With `inference_noise=None` there is nothing to average at inference. Leave "
+                "`inference_samples` out."
+            )
+        pairs = self.inference == "fixed" and any(noise.symmetric for noise in served)
         default = self.num_samples + (self.num_samples % 2 if pairs else 0)
         self.inference_draws = self.inference_samples or default
         if self.sampling != "antithetic":
             return
-        if not symmetric:
+        if skewed := [noise for noise in _parts(self.noise) + served if not noise.symmetric]:
             raise ValueError(
                 f"`sampling='antithetic'` needs noise known to be symmetric about 0, got "
-                f"{self.noise}. Use `sampling='iid'`."
+                f"{skewed[0]}. Use `sampling='iid'`."
             )
         counts = {"num_samples": self.num_samples, "inference_samples": self.inference_draws}
         for name, value in counts.items():
@@ -157,14 +188,15 @@ class KernelConvoluted(SeededLayer):
         return super().__call__(self.arrange(inputs), *args, **kwargs)
 
     def arrange(self, inputs: Tensors) -> Tensors:
-        inputs = inspection.conform(inputs, inspection.declared_inputs(self.layer))
+        inputs = input_forms.conform(inputs, input_forms.declared_inputs(self.layer))
         if not self.built:  # Keras tells `build` the shapes only.
             self._input_dtypes.value = [_dtype_name(x) for x in keras.tree.flatten(inputs)]
         return inputs
 
     def can_build_for(self, specs: Specs) -> bool:
         # A scale for each position along an axis of unknown size has to wait for an example.
-        noises = inspection.noise_per_input(self.layer, None if self.at else self.noise, specs)
+        served = None if self.at else self.inference_noise
+        noises = input_forms.noise_per_input(self.layer, served, specs)
         for noise, spec in zip(noises, keras.tree.flatten(specs), strict=True):
             if noise is not None and self.inference == "fixed":
                 noise.check_shape(spec.shape[1:])
@@ -175,25 +207,24 @@ class KernelConvoluted(SeededLayer):
         return True
 
     def build(self, input_shape: Shapes) -> None:
-        specs = self._specs(input_shape)
-        self._input_specs = _Untracked(specs)
-        with tf.init_scope():
-            placed = Placement(self.layer, self.noise, self.at, specs, self._noise_dtype)
-        self._placement = _Untracked(placed)
-        options: Config = {
-            "scheme": self.sampling,
-            "count": self.inference_draws,
-            "seed": self.seed,
-        }
-        for index, spec in enumerate(keras.tree.flatten(placed.specs)):
-            if (noise := placed.noises[index]) is not None and self.inference == "fixed":
-                options |= {"dtype": placed.dtype, "origin": self._origin()}
-                self._offsets.update(offsets.draw(noise, index, spec.shape[1:], **options))
+        with self._building.value, tf.init_scope():
+            if hasattr(self, "_plans"):  # Another thread's first call came first.
+                return
+            specs = self._specs(input_shape)
+            arguments = self.noise, self._served.value, self.at, specs, self._noise_dtype
+            plans = Plans(self.layer, *arguments)
+            options = {"scheme": self.sampling, "count": self.inference_draws, "seed": self.seed}
+            for placed in plans.inference.placements if self.inference == "fixed" else ():
+                self._offsets.update(placed.draw_offsets(**options, origin=self._origin()))
+            placements = *plans.training.placements, *plans.inference.placements
+            is_checked = any(placed.needs_checks for placed in placements)
+            self.supports_jit = not (plans.network.preprocessed or is_checked)
+            self._input_specs, self._plans = _Untracked(specs), _Untracked(plans)
 
     def _specs(self, input_shape: Shapes) -> Specs:
         declared, stateful = (
-            inspection.declared_inputs(self.layer),
-            inspection.is_stateful(self.layer),
+            input_forms.declared_inputs(self.layer),
+            input_forms.is_stateful(self.layer),
         )
         specs = keras.tree.map_shape_structure(
             lambda shape: keras.KerasTensor(shape if stateful else (None, *shape[1:])), input_shape
@@ -207,11 +238,17 @@ class KernelConvoluted(SeededLayer):
 
     def _origin(self) -> str:
         """Tells this layer's offsets from those of another noise, or for another place."""
-        return noise_config.identity(noise_config.describe(self.noise)) + (self.at or "")
+        return noise_config.identity(noise_config.describe(self.inference_noise)) + self._place()
+
+    def _place(self) -> str:
+        has_views = self._served.value != SAME and not all(
+            part.additive for part in _parts(self.inference_noise)
+        )
+        return f"{self.at}, with views of the input" if self.at and has_views else self.at or ""
 
     @property
     def _noise_dtype(self) -> str:
-        declared = keras.tree.flatten(inspection.declared_inputs(self.layer))
+        declared = keras.tree.flatten(input_forms.declared_inputs(self.layer))
         dtypes = [self.variable_dtype, *(spec.dtype for spec in declared if spec is not None)]
         return "float64" if "float64" in dtypes else "float32"
 
@@ -237,50 +274,70 @@ class KernelConvoluted(SeededLayer):
         mask: Tensors = None,
         average: bool = True,
     ) -> Tensors:
-        placed, training = self.placement, bool(training)
-        network, flat = placed.network, keras.tree.flatten(inputs)
+        training, flat = bool(training), keras.tree.flatten(inputs)
+        plan = self._plans.value.training if training else self._plans.value.inference
         masks = [None] * len(flat) if mask is None else keras.tree.flatten(mask)
         inputs = keras.tree.pack_sequence_as(inputs, list(map(with_mask, flat, masks)))
-        if placed.cut is not None:
-            inputs = placed.cut.front(inputs, training=training)
-            inputs = getattr(self._mixing.value, "mix", lambda x: x)(inputs)
-        flat = placed.as_quantities(keras.tree.flatten(inputs))
-        inputs = keras.tree.pack_sequence_as(inputs, flat)
-        if not any(placed.noises):
-            run = functools.partial(network, inputs, training=training)
+        if plan.placed.is_cut:
+            inputs = getattr(self._mixing.value, "mix", lambda x: x)(plan.front(inputs, training))
+        inputs = plan.placed.as_quantities(inputs)
+        if not plan.placed.parts:
+            run = functools.partial(plan.placed.network, inputs, training)
             return run() if average else averaging.each_draw(lambda *_: run(), 1, 1)
 
         total = self.num_samples if training else self.inference_draws
-        survey = placed.survey(inputs, training)
-        self._check_repeatable(survey, total, training)
+        facts, flat = plan.placed.facts(inputs, training), keras.tree.flatten(inputs)
+        self._check_repeatable(facts, total, training)
+        rows = next(x.shape[0] for x in flat if x is not None) or _USUAL_BATCH_SIZE
         passes = averaging.schedule(
-            network,
+            self.layer,
             training=training,
-            stackable=stacking.can_stack(flat) and inspection.treats_rows_alone(network, training),
+            stackable=not plan.inner and stacking.can_stack(flat) and self._shares(facts, training),
             total=total,
             with_gradient=(self.gradient_samples or total) if training and average else total,
             chunk_size=self.chunk_size,
+            values_per_draw=rows * facts.width,
         )
-        sources = self._draws(flat, training, total, max(part.size for part in passes))
+        evaluate = self._evaluator(plan, inputs, training, total, max(p.size for p in passes))
+        if not average:
+            return averaging.each_draw(evaluate, total, max(passes[0].size, 1))
+        outputs = averaging.average(evaluate, passes, facts.class_axes)
+        check_outputs(plan.placed.parts, outputs)
+        return outputs
 
-        def evaluate(start: int | tf.Tensor, count: int) -> Tensors:
-            perturb = functools.partial(stacking.perturb, start, count)
-            stacked = list(map(perturb, flat, sources, survey.padding))
-            return network(keras.tree.pack_sequence_as(inputs, stacked), training=training)
+    def _shares(self, facts: Facts, training: bool) -> bool:
+        """Whether draws may share a pass. Each must have the same random masks."""
+        is_stated = self.independent_rows and (facts.is_traced or not training)
+        is_alone = facts.rows is Rows.ALONE or (facts.rows is Rows.UNKNOWN and is_stated)
+        return is_alone and not facts.is_random
 
-        with precision.in_float32(survey.in_float32):
-            if average:
-                outputs = averaging.average(evaluate, passes, survey.class_axes)
-                check_outputs(self._parts, outputs)
-            else:
-                outputs = averaging.each_draw(evaluate, total, max(passes[0].size, 1))
-        return precision.restore(outputs, survey.output_dtypes) if survey.in_float32 else outputs
+    def _evaluator(
+        self, plan: Plan, inputs: Tensors, training: bool, total: int, longest_run: int
+    ) -> averaging.Evaluate:
+        seed = self._next_seed() if training or self.inference == "random" else None
+        options = {"scheme": self.sampling, "total": total, "longest_run": longest_run}
 
-    def _check_repeatable(self, survey: Survey, total: int, training: bool) -> None:
-        if survey.unrepeatable and total > 1:
+        def under(placed: Placement, x: Tensors) -> averaging.Evaluate:
+            facts = placed.facts(x, training)
+            placed.check_rounding(x, facts)
+            sources = placed.sources(x, seed, self._offsets, self.share_noise, options)
+
+            def evaluate(start: int | tf.Tensor, count: int) -> Tensors:
+                noisy = perturbed(x, sources, facts, start, count)
+                if plan.front and plan.inner and placed is not plan.inner:
+                    hidden = plan.inner.as_quantities(plan.front(noisy, training))
+                    return under(plan.inner, hidden)(start, count)
+                return placed.network(noisy, training, facts)
+
+            return evaluate
+
+        return under(plan.placed, inputs)
+
+    def _check_repeatable(self, facts: Facts, total: int, training: bool) -> None:
+        if facts.unrepeatable and total > 1:
             raise ValueError(
                 f"Every draw must see the same network, but '{self.layer.name}' "
-                f"{survey.unrepeatable}; or pass `{'num' if training else 'inference'}_samples=1`."
+                f"{facts.unrepeatable}; or pass `{'num' if training else 'inference'}_samples=1`."
             )
         if self.inference == "random" and (format := keras_internals.keras_export_format()):
             raise ValueError(self.random_export_error(format))
@@ -292,31 +349,6 @@ class KernelConvoluted(SeededLayer):
             '`format="tf_saved_model"`.'
         )
 
-    def _draws(
-        self, flat: list[tf.Tensor | None], training: bool, total: int, longest_run: int
-    ) -> list[list[tuple[Noise, schemes.Draws]]]:
-        """For each input, the parts of its noise with their draws."""
-        seed = self._next_seed() if training or self.inference == "random" else None
-        options: Config = {"total": total, "longest_run": longest_run}
-        options["dtype"] = self.placement.dtype
-
-        def draws(index: int, noise: Noise | None, x: tf.Tensor | None) -> Iterator[Any]:
-            if noise is None or x is None:
-                return
-            noise.check_shape(x.shape[1:])
-            rows, *example_shape = keras.ops.shape(x)
-            shape = [1 if self.share_noise else rows, *example_shape]
-            for position, stream in enumerate(schemes.streams(noise, index)):
-                part = noise.parts[position]
-                if seed is None:
-                    stored = self._offsets[offsets.key(index, position)]
-                    yield part, stored.draws(part.draw_shape(example_shape))
-                else:
-                    own = schemes.fold_in(seed, stream + 1)
-                    yield part, schemes.make_draws(self.sampling, part, shape, seed=own, **options)
-
-        return list(map(list, map(draws, range(len(flat)), self.placement.noises, flat)))
-
     def compute_output_spec(
         self, inputs: Specs, training: bool | None = None, mask: Specs = None, average: bool = True
     ) -> Specs:
@@ -324,7 +356,7 @@ class KernelConvoluted(SeededLayer):
             raise TypeError("`each_draw` takes real tensors. Call it in a layer's `call`.")
         if not self.built:
             return self(inputs)
-        return self.placement.output_spec(inputs)
+        return self._plans.value.output_spec(inputs)
 
     def compute_output_shape(self, input_shape: Shapes) -> Shapes:
         return self.layer.compute_output_shape(input_shape)
@@ -339,9 +371,10 @@ class KernelConvoluted(SeededLayer):
 
     def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         super().save_own_variables(store)
-        store["noise"] = np.frombuffer(noise_config.describe(self.noise).encode(), np.uint8)
+        described = noise_config.describe(self.inference_noise)
+        store["noise"] = np.frombuffer(described.encode(), np.uint8)
         if self.at:
-            store["at"] = np.frombuffer(self.at.encode(), np.uint8)
+            store["at"] = np.frombuffer(self._place().encode(), np.uint8)
         for variable in self._offsets.values():
             store[variable.name] = variable.numpy()
 
@@ -352,7 +385,7 @@ class KernelConvoluted(SeededLayer):
         if "noise" in text:
             is_own = noise_config.identity(text["noise"]) + text.get("at", "") == self._origin()
         else:  # Files that do not name their noise are of one additive noise on each input.
-            noises = filter(None, keras.tree.flatten(self.noise))
+            noises = filter(None, keras.tree.flatten(self.inference_noise))
             is_own = not self.at and all(n.additive and len(n.parts) == 1 for n in noises)
         if not is_own:
             return  # The file's offsets are of another noise, so the layer keeps its own.
@@ -369,7 +402,13 @@ class KernelConvoluted(SeededLayer):
 
     def options(self) -> Config:
         options = {name: getattr(self, name) for name in OPTIONS}
-        return {"noise": noise_config.serialize(self.noise), **options}
+        served = SAME if self._served.value == SAME else noise_config.serialize(self._served.value)
+        return {"noise": noise_config.serialize(self.noise), "inference_noise": served, **options}
+
+    def around(self, layer: keras.Layer) -> "KernelConvoluted":
+        """An unbuilt layer with the same options. Its weights file holds the same offsets."""
+        options = {name: getattr(self, name) for name in OPTIONS}
+        return KernelConvoluted(layer, self.noise, inference_noise=self._served.value, **options)
 
     def get_config(self) -> Config:
         layer = keras.saving.serialize_keras_object(self.layer)
@@ -377,9 +416,8 @@ class KernelConvoluted(SeededLayer):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        noise = noise_config.deserialize(config["noise"])
         layer = keras.saving.deserialize_keras_object(config["layer"])
-        return cls(**{**config, "layer": layer, "noise": noise})
+        return cls(**{**config, **stored_noises(config), "layer": layer})
 
     def get_build_config(self) -> Config | None:
         if not self.built:
@@ -393,7 +431,18 @@ class KernelConvoluted(SeededLayer):
     def build_from_config(self, config: Config) -> None:
         if not self.built:
             self._input_dtypes.value = config["input_dtypes"]
-            self.build(config["input_shape"])
+            with restoring():
+                self.build(config["input_shape"])
+
+
+def stored_noises(config: Config) -> Config:
+    """The noises that `options` described, as arguments."""
+    names = [name for name in ("noise", "inference_noise") if config.get(name, SAME) != SAME]
+    return {name: noise_config.deserialize(config[name]) for name in names}
+
+
+def _parts(noises: Any) -> list[Noise]:
+    return [part for noise in keras.tree.flatten(noises) if noise for part in noise.parts]
 
 
 class _Untracked:

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from keras_kcm._core.keras_internals import enclosing_scope
 from keras_kcm._core.types import Config, Specs, Tensors
-from keras_kcm.layers.saved_function import SavedFunction
+from keras_kcm.layers._network.saved_function import SavedFunction
 
 _GRAPH = "saved_model.pb"
 _REPLICA_STRIDE = 1_000_003

@@ -12,20 +12,24 @@ import tensorflow as tf
 from keras_kcm._core import arguments, keras_internals
 from keras_kcm._core.types import Config, Shapes, Specs, Tensors
 from keras_kcm.export import FORMATS, export_model
-from keras_kcm.layers import KernelConvoluted, Mixup, inspection
-from keras_kcm.layers.kernel_convoluted import OPTIONS
+from keras_kcm.layers import KernelConvoluted, Mixup
+from keras_kcm.layers._draws.averaging import batch_norms
+from keras_kcm.layers._draws.placement import restoring
+from keras_kcm.layers._network.inputs import declared_inputs, require_layer
+from keras_kcm.layers._network.preprocessor import Preprocessed, has_preprocessor, has_text
+from keras_kcm.layers.kernel_convoluted import OPTIONS, stored_noises
 from keras_kcm.layers.reusable import as_layer
 from keras_kcm.models import replicas, weights_files
 from keras_kcm.models.consistency import consistency_objective, consistency_weight, only_output
 from keras_kcm.models.mixed_objective import MixedBatch
-from keras_kcm.noise import config as noise_config
+from keras_kcm.models.text import TakesText
 
-_CONSTANT = ("base", "noise", "smoothed", "mixup", "consistency")
+_CONSTANT = ("base", "noise", "inference_noise", "smoothed", "mixup", "consistency")
 _MODEL_OPTIONS = ("name", "trainable", "dtype")
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")
-class KCM(keras_internals.Trainer):
+class KCM(TakesText, keras_internals.Trainer):
     """Wraps a model so that `fit` runs Algorithm 1 of Kim et al. (AAAI 2021).
 
     A training step mixes the batch, averages `base` over `num_samples` noisy copies of it, and
@@ -54,6 +58,7 @@ class KCM(keras_internals.Trainer):
         base: The wrapped model.
         smoothed: The `KernelConvoluted` layer around it, which is all that inference uses.
         noise: The noise, or None.
+        inference_noise: The noise at inference, or None.
         mixup: The `Mixup` layer, or None.
     """
 
@@ -68,7 +73,7 @@ class KCM(keras_internals.Trainer):
         **layer_options: Any,
     ) -> None:
         base = as_layer(base)
-        inspection.require_layer("base", base)
+        require_layer("base", base)
         options = {key: layer_options.pop(key) for key in _MODEL_OPTIONS if key in layer_options}
         # Keras scales the loss for float16 only if the outermost model has that policy.
         super().__init__(**{"dtype": base.dtype_policy, "autocast": False, **options})
@@ -81,7 +86,7 @@ class KCM(keras_internals.Trainer):
         self.mixup: Mixup | None = mixup
         self.consistency = consistency_weight(consistency, self.smoothed)
         self._symbolic = _Symbolic()
-        declared = inspection.declared_inputs(base)
+        declared = declared_inputs(base)
         if declared is not None and self.smoothed.can_build_for(declared):
             self.build(keras.tree.map_structure(lambda x: x.shape, declared))
 
@@ -103,6 +108,10 @@ class KCM(keras_internals.Trainer):
         return self.smoothed.noise
 
     @property
+    def inference_noise(self) -> Any:
+        return self.smoothed.inference_noise
+
+    @property
     def output_names(self) -> list[str]:
         """The base's, so that losses, metrics and labels can be keyed by name."""
         return self.base.output_names
@@ -117,12 +126,12 @@ class KCM(keras_internals.Trainer):
 
     @property
     def input(self) -> Specs:
-        declared = inspection.declared_inputs(self.base)
+        declared = declared_inputs(self.base)
         return super().input if declared is None else declared
 
     @property
     def output(self) -> Specs:
-        declared = inspection.declared_inputs(self.base)
+        declared = declared_inputs(self.base)
         if declared is None or not self.built:
             return super().output
         if self._symbolic.output is None:
@@ -149,7 +158,7 @@ class KCM(keras_internals.Trainer):
     def build(self, input_shape: Shapes) -> None:
         if not self.smoothed.built:
             self.smoothed.build(input_shape)
-        if self.consistency and inspection.declared_inputs(self.base) is not None:
+        if self.consistency and declared_inputs(self.base) is not None:
             only_output(self.base.outputs, rank=2)
         if self.mixup is None:
             return
@@ -157,8 +166,7 @@ class KCM(keras_internals.Trainer):
         if all(map(np.all, placed.discrete)):
             raise ValueError(
                 f"`mixup` has nothing to blend: '{self.base.name}' reads its input as integers, "
-                "flags or text, as an Embedding does. Pass the embedding's name as `at`, or "
-                "declare an image input as float32."
+                f"flags or text, as an Embedding does. Instead, {placed.advice_on_indices}"
             )
         self.mixup.check_inputs(placed.continuous(placed.specs))
 
@@ -223,7 +231,7 @@ class KCM(keras_internals.Trainer):
             self.optimizer.apply_gradients(zip(gradients, weights, strict=True))
         else:
             warnings.warn("The model has no trainable weights.", stacklevel=1)
-        replica.pool_statistics(inspection.batch_norms(self.base))
+        replica.pool_statistics(batch_norms(self.base))
         return replicas.reducible(self.compute_metrics(x, y, y_pred, sample_weight))
 
     def _training_outputs(self, x: Tensors) -> tuple[Tensors, tf.Tensor | None]:
@@ -249,9 +257,12 @@ class KCM(keras_internals.Trainer):
 
     def _unpack(self, data: Tensors) -> tuple[Tensors, Tensors, Tensors]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        if inspection.has_preprocessor(self.base):  # The layer preprocesses `x`, after the noise.
-            prepared = self.base.preprocess_samples(x, y, sample_weight)
-            _, y, sample_weight = keras.utils.unpack_x_y_sample_weight(prepared)
+        if has_preprocessor(self.base):
+            ready, y, sample_weight = Preprocessed(self.base, self.base).preprocess(
+                x, y, sample_weight
+            )
+            # Text is read once, since labels may be made of it. Pixels get their noise first.
+            x = ready if has_text(x) else x
         # An eager `train_on_batch` hands over arrays, where every other step gets tensors.
         return keras.tree.map_structure(
             lambda part: tf.constant(part) if isinstance(part, np.ndarray) else part,
@@ -267,7 +278,8 @@ class KCM(keras_internals.Trainer):
                 raise ValueError(
                     f"'{self.base.name}' has its own `{method}`, which a KCM around it would not "
                     f"run. Move `{method}` to a subclass of `kcm.KCM`, or keep that model and put "
-                    "`kcm.layers.KernelConvoluted` inside it."
+                    "`kcm.layers.KernelConvoluted` inside it. A `train_step` must then call that "
+                    "with `training=True`, or it trains on the stored offsets."
                 )
 
     def _track_loss(self, loss: tf.Tensor, rows: tf.Tensor) -> None:
@@ -315,12 +327,12 @@ class KCM(keras_internals.Trainer):
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
-        noise = noise_config.deserialize(config["noise"])
         base, mixup = (
             keras.saving.deserialize_keras_object(config[key], custom_objects)
             for key in ("base", "mixup")
         )
-        return cls(**{**config, "base": base, "noise": noise, "mixup": mixup})
+        with restoring():
+            return cls(**{**config, **stored_noises(config), "base": base, "mixup": mixup})
 
     def get_build_config(self) -> Config | None:
         return self.smoothed.get_build_config()

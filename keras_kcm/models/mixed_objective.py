@@ -6,12 +6,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm._core.keras_internals import ThrowawayScope, all_layers, get_mask, with_mask
+from keras_kcm._core.keras_internals import ThrowawayScope, get_mask, with_mask
 from keras_kcm._core.types import Tensors
 from keras_kcm.layers import Mixup
-from keras_kcm.layers.padding import marked_by, on_steps
-from keras_kcm.layers.pairing import Pairing, as_float, to_rank
-from keras_kcm.layers.placement import Placement
+from keras_kcm.layers._draws.pairing import Pairing, as_float, to_rank
+from keras_kcm.layers._draws.placement import Placement
+from keras_kcm.layers._network.padding import marked_by, on_steps
 from keras_kcm.models import loss_traits
 
 
@@ -32,16 +32,16 @@ class MixedBatch:
         """Mixes what the noise goes on. Masks stay, as do steps that either row pads."""
         placed = self._placement
         self._pairing = pairing = self._mixup.pair(placed.continuous(x))
-        flat, paddings = keras.tree.flatten(x), placed.padding(x)
+        flat, facts = keras.tree.flatten(x), placed.facts(x, training=True)
         hidden = [
             {i: steps for i in masks if (steps := marked_by(flat[i], part)) is not None}
-            for part, masks in zip(flat, placed.masks(x), strict=True)
+            for part, masks in zip(flat, facts.masks, strict=True)
         ]
         staying = {i: flat[i] for found in hidden for i in found}
-        for index, (part, padding) in enumerate(zip(flat, paddings, strict=True)):
-            if part is None or index in staying or (placed.cut and placed.cut.is_mask[index]):
+        for index, (part, padding) in enumerate(zip(flat, facts.padding, strict=True)):
+            if part is None or index in staying:
                 continue
-            discrete, mask = placed.discrete[index], get_mask(part)
+            discrete, mask = facts.discrete[index], get_mask(part)
             if np.all(discrete):
                 swapped = pairing.swap(part)
                 for steps in (marked_by(given, part) for given in staying.values()):
@@ -141,7 +141,7 @@ class MixedBatch:
         dense = isinstance(y, tf.Tensor) and isinstance(y_pred, tf.Tensor)
         if not dense or (values is not None and len(values.shape) < 2) or len(y.shape) < 2:
             return None
-        layers = all_layers(self._placement.network)
+        layers = self._placement.network.layers
         pads_tokens = self._swaps_tokens and any(getattr(p, "mask_zero", False) for p in layers)
         if pads_tokens and len(y_pred.shape) > 2:
             raise ValueError(

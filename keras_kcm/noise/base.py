@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._core import arguments
 from keras_kcm.noise.spread import Column, deviations
 
 Shape = Sequence[int | None]
@@ -61,7 +62,12 @@ class Noise(abc.ABC):
         return tf.nest.map_structure(tf.negative, draws)
 
     def scaled_to(
-        self, data: Any, *, exclude: Sequence[Column] | Column = (), axis: int | None = None
+        self,
+        data: Any,
+        *,
+        exclude: Sequence[Column] | Column = (),
+        axis: int | None = None,
+        padding: float | None = None,
     ) -> "Noise":
         """The same additive noise, in standard deviations of each feature or channel of `data`.
 
@@ -77,10 +83,16 @@ class Noise(abc.ABC):
                 DataFrame that are categories, flags or text.
             axis: That of the features or channels, in a batch. Default: the last, or for images
                 the one that Keras's data format says.
+            padding: The `mask_value` of the model's `Masking` layer. Steps whose features all have
+                that value are left out.
         """
         if not self.additive:
             raise TypeError(f"`scaled_to` is for additive noise, and {self!r} has no scale.")
-        return self.times(deviations(data, exclude, axis))
+        if padding is not None and not arguments.is_real(padding):
+            raise TypeError(
+                f"`padding` must be the number that padded steps hold, got {padding!r}."
+            )
+        return self.times(deviations(data, exclude, axis, padding and float(padding)))
 
     @abc.abstractmethod
     def get_config(self) -> dict[str, Any]:

@@ -46,11 +46,16 @@ class Compose(Noise):
         return all(part.symmetric for part in self.parts)
 
     def scaled_to(
-        self, data: Any, *, exclude: Sequence[Column] | Column = (), axis: int | None = None
+        self,
+        data: Any,
+        *,
+        exclude: Sequence[Column] | Column = (),
+        axis: int | None = None,
+        padding: float | None = None,
     ) -> Noise:
         if not any(part.additive for part in self.parts):
             return super().scaled_to(data)
-        options: Config = {"exclude": exclude, "axis": axis}
+        options: Config = {"exclude": exclude, "axis": axis, "padding": padding}
         return Compose(*(p.scaled_to(data, **options) if p.additive else p for p in self.parts))
 
     def get_config(self) -> Config:

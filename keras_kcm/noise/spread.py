@@ -11,7 +11,9 @@ _VALUES_AT_ONCE = 2**22
 Column = int | str
 
 
-def deviations(data: Any, exclude: Sequence[Column] | Column, axis: int | None) -> np.ndarray:
+def deviations(
+    data: Any, exclude: Sequence[Column] | Column, axis: int | None, padding: float | None
+) -> np.ndarray:
     """In a shape that broadcasts against one example. Missing values are passed over."""
     names: list[object] = []
     excluded = [exclude] if isinstance(exclude, int | np.integer | str) else list(exclude)
@@ -31,7 +33,7 @@ def deviations(data: Any, exclude: Sequence[Column] | Column, axis: int | None) 
     if np.ma.isMaskedArray(data):
         data = np.ma.filled(data.astype(float), np.nan)
     blocks = _elements(data) if isinstance(data, tf.data.Dataset) else _blocks(np.asarray(data))
-    std = _deviations(blocks, axis)
+    std = _deviations(blocks, axis, padding)
     flat = std.reshape(-1)
     if is_flags and len(excluded) != len(flat):
         raise ValueError(f"`exclude` has {len(excluded)} flags, but there are {len(flat)} columns.")
@@ -83,7 +85,9 @@ def _elements(data: tf.data.Dataset) -> Iterator[np.ndarray]:
     return data.as_numpy_iterator()
 
 
-def _deviations(blocks: Iterable[np.ndarray], axis: int | None) -> np.ndarray:
+def _deviations(
+    blocks: Iterable[np.ndarray], axis: int | None, padding: float | None
+) -> np.ndarray:
     origin = sums = None
     for block in blocks:
         if axis is None:
@@ -95,7 +99,10 @@ def _deviations(blocks: Iterable[np.ndarray], axis: int | None) -> np.ndarray:
                 f"got {block.dtype} of shape {block.shape}."
             )
         trailing = block.ndim - 1 - axis % block.ndim
-        rows = np.moveaxis(block, axis, -1).reshape(-1, block.shape[axis]).astype(np.float64)
+        rows = np.moveaxis(block, axis, -1).reshape(-1, block.shape[axis])
+        if padding is not None:  # As a Python number, it is compared in the data's own precision.
+            rows = rows[~(rows == padding).all(1)]
+        rows = rows.astype(np.float64)
         if np.isinf(rows).any():
             raise ValueError("`data` holds an infinity, which has no spread. Replace it by NaN.")
         if origin is None or sums is None:

@@ -41,7 +41,7 @@ def fgsm(
     [[0.25, 0.75]]
     """
     predictor = Predictor(model, x, output, from_logits)
-    budget = Budget(predictor.examples, epsilon, "inf", clip)
+    budget = Budget(predictor, epsilon, "inf", clip)
     method = _Method("FGSM", 1, budget.epsilon, eot_samples)
     return _attack(predictor, y, budget, method, batch_size, seed, verbose)
 
@@ -68,7 +68,7 @@ def ifgsm(
     size. The other arguments and the result are those of `pgd`.
     """
     predictor = Predictor(model, x, output, from_logits)
-    budget = Budget(predictor.examples, epsilon, "inf", clip)
+    budget = Budget(predictor, epsilon, "inf", clip)
     step = _step(predictor, step_size, budget.epsilon, steps)
     method = _Method("I-FGSM", steps, step, eot_samples)
     return _attack(predictor, y, budget, method, batch_size, seed, verbose)
@@ -110,6 +110,7 @@ def pgd(
             probabilities of shape `(n, classes)`, or one binary output.
         x: Shape `(n, ...)`. For several inputs, a dict or list of arrays; `epsilon`, `step_size`
             and `clip` may then be nested in the same way, and inputs without a gradient stay.
+            So do padding and columns of indices.
         y: Class indices, one-hot rows or, for two classes, -1 and +1.
         epsilon: The budget in the units of `x`: a number, or an array that broadcasts against one
             example. The result `z` has `norm((z - x) / epsilon) <= 1`.
@@ -149,7 +150,7 @@ def pgd(
     elif noise is not None:
         raise ValueError("`noise` is that of the vote. Add `vote=True`, or leave it out.")
     predictor = Predictor(model, x, output, from_logits)
-    budget = Budget(predictor.examples, epsilon, norm, clip)
+    budget = Budget(voter.predictor if vote else predictor, epsilon, norm, clip)
     step = _step(predictor, step_size, 2.5 * budget.epsilon, steps)
     method = _Method("PGD", steps, step, draws, restarts, random_start, keep_best=True)
     return _attack(predictor, y, budget, method, batch_size, seed, verbose)

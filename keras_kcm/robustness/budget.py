@@ -6,14 +6,22 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._adapters.examples import Examples
+from keras_kcm._adapters.predictor import Predictor
 
 
 class Budget:
-    """The points `z` with `norm((z - x) / epsilon) <= 1` and `low <= z <= high`, row by row."""
+    """The points `z` with `norm((z - x) / epsilon) <= 1` and `low <= z <= high`, row by row.
 
-    def __init__(self, examples: Examples, epsilon: Any, norm: Any, clip: Any) -> None:
+    Padding and indices stay as they are in `x`, also outside that range.
+    """
+
+    def __init__(self, predictor: Predictor, epsilon: Any, norm: Any, clip: Any) -> None:
         if norm not in ("inf", "linf", np.inf, 2, "2", "l2"):
             raise ValueError(f'`norm` must be "inf" or 2, got {norm!r}.')
+        examples, facts = predictor.examples, predictor.facts
+        has_fixed = predictor.has_padding or any(map(np.any, facts.discrete))
+        self._fixed = predictor.fixed if has_fixed else lambda rows: tf.constant(False)
+        self._dtype = predictor.dtype
         self.euclidean = norm in (2, "2", "l2")
         self.epsilon = examples.per_feature(examples.per_input(epsilon, "epsilon"), "epsilon")
         if not (np.isfinite(self.epsilon) & (self.epsilon >= 0)).all():
@@ -21,7 +29,10 @@ class Budget:
                 f"`epsilon` must be finite and not negative, got {epsilon!r}. It is the largest "
                 "change allowed, in the units of `x`."
             )
-        self.low, self.high = _box(examples, clip)
+        self.low, self.high = _box(examples, clip, self._fixed_in(examples.rows))
+
+    def _fixed_in(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(self._fixed(tf.constant(rows, self._dtype)))
 
     def start(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Uniform draws from the ball around each row, clipped to the box."""
@@ -31,7 +42,8 @@ class Budget:
             unit *= length / np.maximum(np.linalg.norm(unit, axis=1, keepdims=True), 1e-30)
         else:
             unit = 2 * rng.random(rows.shape, np.float32) - 1
-        return np.clip(rows + self.epsilon * unit, self.low, self.high)
+        moved = np.clip(rows + self.epsilon * unit, self.low, self.high)
+        return np.where(self._fixed_in(rows), rows, moved)
 
     def ascend(
         self, origin: tf.Tensor, point: tf.Tensor, gradient: tf.Tensor, step: np.ndarray
@@ -41,6 +53,8 @@ class Budget:
             tf.constant(value.astype(point.dtype.as_numpy_dtype))
             for value in (self.epsilon, step, self.low, self.high)
         )
+        fixed, zeros = self._fixed(origin), tf.zeros_like(origin)
+        gradient = tf.where(fixed, zeros, gradient)
         if self.euclidean:
             # A feature that presses against the box would waste its share of the step.
             blocked = tf.where(gradient > 0, point >= high, point <= low)
@@ -50,26 +64,28 @@ class Budget:
             direction = tf.math.l2_normalize(tf.math.divide_no_nan(direction, largest), axis=1)
             # Clipping before the projection spends no budget on what the box would take away.
             change = tf.clip_by_value(point + size * direction, low, high) - origin
+            change = tf.where(fixed, zeros, change)
             length = tf.norm(tf.math.divide_no_nan(change, epsilon), axis=1, keepdims=True)
             change = tf.where(epsilon > 0, change / tf.maximum(length, 1), tf.zeros_like(change))
         else:
             change = tf.clip_by_value(point + size * tf.sign(gradient) - origin, -epsilon, epsilon)
-        return tf.clip_by_value(origin + change, low, high)
+        return tf.where(fixed, origin, tf.clip_by_value(origin + change, low, high))
 
     def confine(self, origin: np.ndarray, point: np.ndarray) -> np.ndarray:
         """Projects in float64 and rounds towards `origin`, so that no rounding leaves the set."""
         change = np.clip(point, self.low, self.high).astype(np.float64) - origin
-        change = np.clip(change, -self.epsilon, self.epsilon)
+        fixed = self._fixed_in(origin)
+        change = np.clip(np.where(fixed, 0, change), -self.epsilon, self.epsilon)
         if self.euclidean:
             unit = change / np.where(self.epsilon > 0, self.epsilon, 1)
             change /= np.maximum(np.linalg.norm(unit, axis=1, keepdims=True) * (1 + 1e-12), 1)
         result = (origin + change).astype(origin.dtype)
         too_far = np.abs(result.astype(np.float64) - origin) > np.abs(change)
         result[too_far] = np.nextafter(result[too_far], origin[too_far])
-        return np.clip(result, self.low, self.high)
+        return np.where(fixed, origin, np.clip(result, self.low, self.high))
 
 
-def _box(examples: Examples, clip: Any) -> tuple[np.ndarray, np.ndarray]:
+def _box(examples: Examples, clip: Any, fixed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     pairs = [(None, None) if pair is None else pair for pair in examples.per_input(clip, "clip")]
     try:
         lows = [-np.inf if low is None else low for low, _ in pairs]
@@ -80,7 +96,7 @@ def _box(examples: Examples, clip: Any) -> tuple[np.ndarray, np.ndarray]:
     low, high = (examples.per_feature(side, "clip").astype(rows.dtype) for side in (lows, highs))
     if not (low <= high).all():
         raise ValueError(f"`clip` must be `(low, high)` with low <= high, got {clip!r}.")
-    if (rows.min(axis=0) < low).any() or (rows.max(axis=0) > high).any():
+    if (((rows < low) | (rows > high)) & ~fixed).any():
         raise ValueError(
             f"`x` ranges from {rows.min():.9g} to {rows.max():.9g}, outside `clip` = {clip!r}. "
             "Give `clip` and `epsilon` in the units of `x`, or rescale `x`."

@@ -25,8 +25,8 @@ class Certificate:
 
     The claim is about the majority vote `g(x) = argmax_c P(base(x + u) = c)` under the noise `u`,
     not about the averaged outputs that a `KCM` serves: `g(z)` is `labels[i]` for every `z` nearer
-    than `radii[i]` to `x[i]`. Each example's claim fails with probability at most
-    `failure_probability`.
+    than `radii[i]` to `x[i]` that has the same padding, if the model looks for any. Each example's
+    claim fails with probability at most `failure_probability`.
 
     Attributes:
         labels: Shape `(n,)`; -1 where the procedure abstains.
@@ -103,7 +103,8 @@ def certify(
             deviations for 100,000 and 2.5 for 1,000, with the default `failure_probability`.
         selection_samples: Draws for each example that select its class.
         failure_probability: The chance, for each example, that its certificate is wrong.
-        batch_size: Noisy inputs in each pass. Default: about half a million values.
+        batch_size: Noisy inputs in each pass. Default: about half a million values, and fewer
+            where the model's layers are much wider than its input.
         from_logits: Whether a single output is a logit, split at 0, or a probability, at 1/2.
         output: The key or index of the output that votes, if there are several.
         seed: Fixes the draws, for a given `batch_size`.
@@ -131,6 +132,7 @@ def certify(
             shares = bounds.anytime_bound(votes, draws, failure_probability)
         num_classes = voter.predictor.num_classes
     radii, family = smoothing.radius(shares), smoothing.family.__name__
+    apart = " that leaves the padding as it is" * voter.predictor.has_padding
     return Certificate(
         labels=np.where(radii > 0, selected, ABSTAIN),
         radii=radii,
@@ -141,7 +143,7 @@ def certify(
         failure_probability=failure_probability,
         scale=smoothing.scale,
         norm=bounds.norm_name(norm),
-        classifier=f"majority vote under {family} noise, not the averaged outputs",
+        classifier=f"majority vote under {family} noise{apart}, not the averaged outputs",
     )
 
 

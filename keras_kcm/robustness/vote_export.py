@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._adapters.signature import signature
+from keras_kcm._adapters.unwrap import base_and_noise
 from keras_kcm._core import arguments
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.staging import staged
 from keras_kcm._core.types import Specs
-from keras_kcm.layers.unwrap import base_and_noise
 from keras_kcm.robustness.radii import clopper_pearson, norm_name
 from keras_kcm.robustness.voting import ABSTAIN, Voter
 

@@ -3,22 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 from tqdm.auto import tqdm
 
 from keras_kcm._adapters.predictor import Predictor
+from keras_kcm._adapters.unwrap import base_and_input_noise
 from keras_kcm._core import arguments
 from keras_kcm._core.graphs import compiled
-from keras_kcm._core.keras_internals import all_layers
-from keras_kcm.layers import KernelConvoluted
-from keras_kcm.layers.unwrap import base_and_input_noise
-from keras_kcm.noise import Empirical
+from keras_kcm.layers._network import tf32
+from keras_kcm.layers._network.rows import Rows
 from keras_kcm.robustness.radii import Smoothing
 
 ABSTAIN = -1
-_VALUES_PER_BATCH = 2**19
+_VALUES_PER_BATCH, _HIDDEN_VALUES_PER_BATCH = 2**19, 2**25  # In the input; in any one tensor.
 _BATCHES_PER_CALL = 32
 _MOST_ROUNDING = 1e-3  # Of the noise's scale.
 
@@ -41,13 +39,17 @@ class Voter:
         from_logits: bool | None,
         output: str | int | None,
     ) -> None:
-        model, noise = base_and_input_noise(model, noise)
+        _, noise = base_and_input_noise(model, noise)
         self.smoothing = Smoothing.of(noise, norm)
-        self.predictor = Predictor(model, x, output, from_logits)
+        self.predictor = Predictor(model, x, output, from_logits, under_noise=True)
         examples = self.predictor.examples
         if len(examples.shapes) > 1:
-            raise ValueError("A certificate covers one input array. Join the inputs into one.")
+            raise ValueError(
+                "A certificate covers one input array. Join the quantities into one, and hold any "
+                "other input constant inside the model."
+            )
         self.predictor.require_quantities()
+        self.predictor.require_batches_of(None)
         self._scales = examples.per_feature([self.smoothing.scales], "noise")
         rounding = np.abs(examples.rows - examples.rows.astype(self.predictor.dtype.name))
         if (rounding > _MOST_ROUNDING * self._scales).any():
@@ -55,27 +57,50 @@ class Voter:
                 f"The model computes in float32, which moves `x` by up to {rounding.max():.3g}, "
                 "and that matters beside this noise. Subtract an offset, or use float64."
             )
-        parts = all_layers(model) if isinstance(model, keras.Layer) else []
-        if any("16" in part.compute_dtype for part in parts):
-            # As in training, its first layers must not round the noise away. This one adds none.
-            model = KernelConvoluted(model, Empirical([0.0]), inference_samples=1)
-            model(
-                keras.tree.map_structure(
-                    tf.constant, examples.nest(examples.split(examples.rows[:1]))
-                )
-            )
-            self.predictor = Predictor(model, x, output, from_logits)
+        facts = self.predictor.facts
+        if tf32.is_on() and facts.uncentred[0] and self.predictor.dtype == tf.float32:
+            rows = self.predictor.tensor(examples.rows)
+            tf32.check(tf.where(self.predictor.fixed(rows), 0.0, rows), self._scales)
         default = int(np.clip(_VALUES_PER_BATCH // len(self._scales), 16, 8192))
+        default = min(default, max(_HIDDEN_VALUES_PER_BATCH // facts.width, 1))
         self.batch_size = arguments.count(
             "batch_size", default if batch_size is None else batch_size
         )
         self._count: Callable[..., tf.Tensor] | None = None
+        if self.batch_size > 1 and facts.rows is not Rows.ALONE and self._reads_other_rows():
+            raise ValueError(
+                f"What '{self.predictor.network.name}' answers for an example depends on the other "
+                "rows of its batch, so the draws would vote for one another. Pass `batch_size=1`, "
+                "or compute its statistics for each example."
+            )
+
+    def _reads_other_rows(self) -> bool:
+        """Whether a noisy row's scores change when its neighbours are copies of it."""
+        predictor, rng = self.predictor, np.random.default_rng(0)
+        rows, count = predictor.examples.rows, min(self.batch_size, 8)
+        with predictor.running(rng):
+            if predictor.is_random:
+                return predictor.facts.rows is Rows.MIXED
+            scores = compiled(
+                lambda x: predictor.scores(predictor.examples.split(x)), predictor.spec
+            )
+            chosen = predictor.tensor(rows[rng.integers(len(rows), size=count)])
+            noisy = tf.reshape(self.noisy(chosen, tf.constant([0, 0]))[0], chosen.shape)
+            together = scores(noisy).numpy()
+            apart = np.stack([scores(tf.tile(row[None], [count, 1]))[0] for row in noisy])
+        is_narrow = any("16" in layer.compute_dtype for layer in predictor.network.layers)
+        size = np.abs(np.clip(together, -100, 100)).max()  # A masked logit is no measure.
+        tolerance = 0.02 if is_narrow else 1e-4
+        return not np.allclose(together, apart, tolerance, tolerance * size, equal_nan=True)
 
     def noisy(self, rows: tf.Tensor, seed: tf.Tensor) -> list[tf.Tensor]:
         """Packed rows, each under a draw of its own, as the model's inputs."""
         shape = [tf.shape(rows)[0], len(self._scales)]
         unit = self.smoothing.family(1.0).sample(shape, seed, rows.dtype.name)
-        return self.predictor.examples.split(rows + self.predictor.tensor(self._scales) * unit)
+        moved = rows + self.predictor.tensor(self._scales) * unit
+        if self.predictor.has_padding:
+            moved = tf.where(self.predictor.fixed(rows), rows, moved)
+        return self.predictor.examples.split(moved)
 
     def tally(self, rows: tf.Tensor, ends: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         """The votes `(rows, classes)` in a graph.

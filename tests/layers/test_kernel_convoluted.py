@@ -199,7 +199,8 @@ def test_keras_layers_share_a_pass_up_to_the_chunk_size():
     assert largest_pass(dense_net()) == largest_pass(dense_net(), training=True) == 12
     assert largest_pass(dense_net(), chunk_size=4) == 4
     assert largest_pass(dense_net(4, 3, layers.Dropout(0.5))) == 12
-    assert largest_pass(dense_net(4, 3, layers.Lambda(lambda x: x))) == 1
+    assert largest_pass(dense_net(4, 3, layers.Lambda(lambda x: x))) == 12
+    assert largest_pass(dense_net(4, 3, layers.Dropout(0.5)), training=True) == 1
 
 
 class Untamed(layers.Layer):

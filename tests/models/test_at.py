@@ -189,7 +189,6 @@ def awkward():
     ("at", "reason"),
     [
         ("twice", "called 2 times"),
-        ("hidden", "inside 'inner'"),
         ("gru", "returns 2 tensors"),
         ("bins", "not dense floats"),
         ("head", "No layer reads"),

@@ -5,7 +5,7 @@ import tensorflow as tf
 from keras import layers, losses, ops
 
 import keras_kcm as kcm
-from keras_kcm.layers.pairing import Pairing
+from keras_kcm.layers._draws.pairing import Pairing
 from tests.helpers import dense_net, sparse_loss, table
 
 

@@ -14,7 +14,7 @@ import pytest
 
 import keras_kcm as kcm
 from keras_kcm._core.keras_internals import all_layers
-from tests.models.zoo import BATCH, EXCUSED, ZOO
+from tests.models.zoo import BATCH, EXCUSED, STATELESS, ZOO
 
 NOISE = 1e-7
 MODES = {
@@ -113,7 +113,7 @@ def test_no_keras_layer_is_forgotten():
     shown = set()
     for name in (name for name in ZOO if "keras_hub" not in name):
         shown |= {type(layer) for layer in all_layers(ZOO[name].make().model)}
-    excused = {name for names in EXCUSED.values() for name in names.split()}
+    excused = {name for names in EXCUSED.values() for name in names.split()} | set(STATELESS)
     classes = {cls for _, cls in inspect.getmembers(keras.layers, inspect.isclass)}
     missing = {cls.__name__ for cls in classes - shown if issubclass(cls, keras.Layer)} - excused
     assert not missing, f"Add {sorted(missing)} to tests/models/zoo.py, or excuse them there."

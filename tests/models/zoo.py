@@ -545,20 +545,33 @@ def at_in_a_keras_hub_task():
     return replace(base, at=base.model.backbone.name)
 
 
-# Layers that are in no base above, and why they need not be.
+def in_each_rank(*names):
+    return {f"{name}{rank}D": (4,) * rank + (2,) for name in names for rank in (1, 2, 3)}
+
+
+def named(names, shape):
+    return dict.fromkeys(names.split(), shape)
+
+
+# Layers without state or randomness, with the shape of an example. `test_rows.py` runs each.
+STATELESS = {
+    **in_each_rank("AdaptiveAveragePooling", "AdaptiveMaxPooling", "AveragePooling", "Conv"),
+    **in_each_rank("Cropping", "GlobalAveragePooling", "GlobalMaxPooling", "MaxPooling"),
+    **in_each_rank("UpSampling", "ZeroPadding"),
+    **named("Conv1DTranspose DepthwiseConv1D Permute SeparableConv1D", (4, 2)),
+    **named("Conv2DTranspose CenterCrop DepthwiseConv2D Resizing SeparableConv2D", (4, 4, 2)),
+    **named("AutoContrast ContrastLimitedAdaptiveHistogramEqualization Equalization", (8, 8, 3)),
+    **named("Activation Discretization ELU Identity LeakyReLU PReLU ReLU RepeatVector", (3,)),
+    **named("Add Average Dot Maximum Minimum Multiply Subtract", [(3,), (3,)]),
+    "Conv3DTranspose": (2, 2, 2, 1),
+    "MaxNumBoundingBoxes": (4, 4, 3),
+    "MelSpectrogram": (64,),
+    "STFTSpectrogram": (64, 1),
+    "TernaryDense": (3,),
+}
+
+# Layers that are nowhere above, and why they need not be.
 EXCUSED = {
-    "It has no state but trainable weights, no randomness, and treats each row alone": """
-        Activation AdaptiveAveragePooling1D AdaptiveAveragePooling2D AdaptiveAveragePooling3D
-        AdaptiveMaxPooling1D AdaptiveMaxPooling2D AdaptiveMaxPooling3D Add AutoContrast Average
-        AveragePooling1D AveragePooling2D AveragePooling3D CenterCrop
-        ContrastLimitedAdaptiveHistogramEqualization Conv1D Conv1DTranspose Conv2DTranspose Conv3D
-        Conv3DTranspose Cropping1D Cropping2D Cropping3D DepthwiseConv1D DepthwiseConv2D
-        Discretization Dot ELU Equalization GlobalAveragePooling2D GlobalAveragePooling3D
-        GlobalMaxPooling1D GlobalMaxPooling3D Identity LeakyReLU MaxNumBoundingBoxes MaxPooling1D
-        MaxPooling2D MaxPooling3D Maximum MelSpectrogram Minimum Multiply PReLU Permute ReLU
-        RepeatVector Resizing STFTSpectrogram SeparableConv1D SeparableConv2D Subtract TernaryDense
-        UpSampling1D UpSampling2D UpSampling3D ZeroPadding1D ZeroPadding2D ZeroPadding3D
-    """,
     "It takes indices, which get no noise, as Embedding and StringLookup do": """
         CategoryEncoding HashedCrossing Hashing IntegerLookup ReversibleEmbedding
     """,

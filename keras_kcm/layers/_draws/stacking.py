@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from keras_kcm._core.keras_internals import get_mask, with_mask
-from keras_kcm.layers.padding import Padding
+from keras_kcm.layers._network.padding import Padding
 from keras_kcm.noise.base import Noise
 from keras_kcm.noise.sampling import Draws
 

@@ -10,11 +10,9 @@ which is `z` itself when the draws agree.
 
 from typing import TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core.keras_internals import get_logits, with_logits
-from keras_kcm.layers.dataflow import Dataflow
 
 # The axes of a softmax, counted from the end. A sigmoid has none.
 ClassAxes: TypeAlias = tuple[int, ...]
@@ -42,26 +40,16 @@ def averaged(mean: tf.Tensor, logits: tf.Tensor, axes: ClassAxes) -> tf.Tensor:
     return with_logits(mean, logits)
 
 
-def traced_class_axes(flow: Dataflow, output: tf.Tensor) -> ClassAxes | None:
-    """Keras attaches logits without naming the activation, so it is tried on mild ones."""
-    logits = get_logits(output)
-    if logits is None or hasattr(output, "class_axes"):
-        return getattr(output, "class_axes", None)
-    shape = [size or 2 for size in logits.shape]
-    trial = tf.cast(np.random.default_rng(0).uniform(-1, 1, shape), logits.dtype)
-    return _best_fit(trial, flow.between(logits, output)(trial))
-
-
 def class_axes(output: tf.Tensor) -> ClassAxes:
     """For an output with logits, of a layer that could not be traced on its own."""
     if hasattr(output, "class_axes"):
         return output.class_axes
     if tf.is_symbolic_tensor(output):
         return () if output.op.type == "Sigmoid" else (-1,)
-    return _best_fit(get_logits(output), output)
+    return best_fit(get_logits(output), output)
 
 
-def _best_fit(logits: tf.Tensor, probabilities: tf.Tensor) -> ClassAxes:
+def best_fit(logits: tf.Tensor, probabilities: tf.Tensor) -> ClassAxes:
     logits, probabilities = (tf.cast(x, tf.float32) for x in (logits, probabilities))
     every = tuple(range(-1, -len(logits.shape) - 1, -1))
 

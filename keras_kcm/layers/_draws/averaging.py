@@ -14,17 +14,18 @@ import tensorflow as tf
 
 from keras_kcm._core.keras_internals import (
     ThrowawayScope,
+    all_layers,
     get_logits,
     get_mask,
     with_logits,
     with_mask,
 )
 from keras_kcm._core.types import Tensors
-from keras_kcm.layers import probabilities
-from keras_kcm.layers.inspection import batch_norms
+from keras_kcm.layers._draws import probabilities
 
 # The gradient of a graph loop copies activations to and from a stack, so short ones are unrolled.
 _MAX_UNROLLED = 8
+_VALUES_PER_PASS = 2**25  # In its largest tensor, unless `chunk_size` is given: 128 MiB.
 
 # (first draw, number of draws) -> the outputs under those draws, stacked along the batch axis
 Evaluate = Callable[[int | tf.Tensor, int], Tensors]
@@ -49,6 +50,12 @@ class Passes:
         return cls(start, count, math.ceil(count / passes), unroll or passes == 1)
 
 
+def batch_norms(layer: keras.Layer) -> list[keras.layers.BatchNormalization]:
+    """The BatchNormalization layers that use the batch's statistics in training."""
+    parts = all_layers(layer)
+    return [p for p in parts if isinstance(p, keras.layers.BatchNormalization) and p.trainable]
+
+
 def schedule(
     network: keras.Layer,
     *,
@@ -57,9 +64,10 @@ def schedule(
     total: int,
     with_gradient: int,
     chunk_size: int | None,
+    values_per_draw: int,
 ) -> tuple[Passes, Passes]:
     """Divides draws 1 to `total - 1` into those that carry a gradient and those that do not."""
-    limit = chunk_size if stackable else 1
+    limit = (chunk_size or max(_VALUES_PER_PASS // values_per_draw, 1)) if stackable else 1
     # Replicas cannot communicate inside a loop.
     synchronized = training and any(norm.synchronized for norm in batch_norms(network))
     unroll = synchronized or ((training or not chunk_size) and with_gradient <= _MAX_UNROLLED)

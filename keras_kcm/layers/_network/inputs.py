@@ -1,20 +1,14 @@
-"""What can be read from the layer that a user has wrapped, without calling it."""
+"""The inputs that a wrapped layer declares, and the forms in which users pass them."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
-from keras_kcm._core.keras_internals import all_layers, always_trains, get_mask, with_mask
+from keras_kcm._core.keras_internals import all_layers, get_mask, with_mask
 from keras_kcm._core.types import Specs, Tensors
+from keras_kcm.layers._network.preprocessor import has_preprocessor, text_as_tensors
 from keras_kcm.noise.base import Noise
-
-_RUN_OTHER_CODE = (
-    keras.layers.JaxLayer,
-    keras.layers.Lambda,
-    keras.layers.TFSMLayer,
-    keras.layers.TorchModuleWrapper,
-)
 
 
 def require_layer(name: str, layer: object) -> None:
@@ -30,19 +24,6 @@ def require_layer(name: str, layer: object) -> None:
         f"`{name}` must be a Keras layer or model, got {layer!r}. Wrap a function in "
         "`keras.layers.Lambda`, and a SavedModel in `kcm.layers.Reusable`."
     )
-
-
-def is_stock(layer: keras.Layer) -> bool:
-    """Whether `layer` itself runs nothing but Keras's own code, or that of our networks."""
-    functions = [getattr(layer, name, None) for name in ("activation", "recurrent_activation")]
-    modules = [getattr(part, "__module__", "") for part in (type(layer), *functions) if part]
-    is_known = all(name.startswith(("keras.", "keras_kcm.applications.")) for name in modules)
-    return is_known and not isinstance(layer, _RUN_OTHER_CODE)
-
-
-def has_preprocessor(layer: keras.Layer) -> bool:
-    """Whether `layer` is a KerasHub task that preprocesses in `predict` and `fit`, not `call`."""
-    return hasattr(layer, "preprocess_samples") and getattr(layer, "preprocessor", None) is not None
 
 
 def declared_inputs(layer: keras.Layer) -> Specs:
@@ -68,19 +49,9 @@ def with_plain_dicts(inputs: Tensors) -> Tensors:
     return inputs
 
 
-def is_its_graph(model: keras.Layer) -> bool:
-    """Whether the calls of its layers are all that a Functional or Sequential model does."""
-    owner = next(cls for cls in type(model).__mro__ if "call" in vars(cls))
-    return (
-        isinstance(model, keras.Sequential | keras.Function)
-        and owner.__module__.startswith("keras.")
-        and model.activity_regularizer is None
-    )
-
-
 def conform(inputs: Tensors, declared: Specs) -> Tensors:
     """Arranges inputs as a model declares them, from any of the forms that Keras accepts."""
-    inputs = with_plain_dicts(inputs)
+    inputs = text_as_tensors(with_plain_dicts(inputs))
     if declared is None:
         return inputs
     specs = keras.tree.flatten(declared)
@@ -129,33 +100,6 @@ def noise_per_input(layer: keras.Layer, noise: Any, specs: Specs) -> list[Noise 
     return flat
 
 
-def batch_norms(layer: keras.Layer) -> list[keras.layers.BatchNormalization]:
-    """The BatchNormalization layers that use the batch's statistics in training."""
-    parts = all_layers(layer)
-    return [p for p in parts if isinstance(p, keras.layers.BatchNormalization) and p.trainable]
-
-
 def is_stateful(layer: keras.Layer) -> bool:
     """Whether `layer` carries a state for each row from one batch to the next."""
     return any(getattr(part, "stateful", False) for part in all_layers(layer))
-
-
-def treats_rows_alone(layer: keras.Layer, training: bool) -> bool:
-    """Whether a row's output is certain to depend on that row alone, and on no random mask.
-
-    Only then can several draws share a pass. Nothing is certain of code that is not Keras's own.
-    """
-    parts = all_layers(layer)
-    training = training or any(map(always_trains, parts))
-    for part in parts:
-        operations = part.operations if isinstance(part, keras.Function) else ()
-        if not is_stock(part) or not all(isinstance(op, keras.Layer) for op in operations):
-            return False
-        axes = keras.tree.flatten(getattr(part, "axis", None))
-        if any(axis is not None and (axis == 0 or axis < -1) for axis in axes):  # May be the rows.
-            return False
-    is_random = len(layer.variables) > len(layer.weights)  # The others are seed generators.
-    moves = batch_norms(layer) or any(
-        isinstance(part, keras.layers.SpectralNormalization) for part in parts
-    )
-    return not is_stateful(layer) and not (training and (is_random or moves))

@@ -5,6 +5,7 @@ of 200. Once a kernel has combined many inputs, rounding only adds a little nois
 """
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 import keras
@@ -12,20 +13,22 @@ import tensorflow as tf
 
 from keras_kcm._core.keras_internals import all_layers, get_mask, with_mask
 from keras_kcm._core.types import Tensors
-from keras_kcm.layers.dataflow import Call, Dataflow
-from keras_kcm.layers.inspection import is_stock
+from keras_kcm.layers._network.trace import Call, Trace
+
+_SWAPPING = threading.Lock()
 
 
 class _Float32(keras.DTypePolicy):
-    """Stands in for a 16-bit policy. Replicas are traced in turns, so it counts its users."""
+    """Stands in for a 16-bit policy, and differs from it only in the threads that asked."""
 
     def __init__(self, original: keras.DTypePolicy) -> None:
-        super().__init__("float32")
-        self.original, self.users = original, 0
+        super().__init__(original.name)
+        self.original = original
+        self.threads: list[int] = []
 
     @property
-    def variable_dtype(self) -> str:
-        return self.original.variable_dtype
+    def compute_dtype(self) -> str:
+        return "float32" if threading.get_ident() in self.threads else self.original.compute_dtype
 
 
 def narrow_layers(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
@@ -38,15 +41,21 @@ def narrow_layers(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
     return [layer for layer in layers if is_narrow(layer.dtype_policy)]
 
 
-def entry_layers(flow: Dataflow, noisy: Sequence[tf.Tensor | None]) -> list[keras.Layer]:
+def entry_layers(trace: Trace, noisy: Sequence[tf.Tensor | None]) -> list[keras.Layer]:
     """The layers that `noisy` reaches, up to and with the first kernel on each path."""
 
-    def has_left_a_kernel(tensor: tf.Tensor, op: tf.Operation) -> bool:
-        kernels = (call for call in flow.owners(tensor.op) if _has_kernel(call))
-        return (first := next(kernels, None)) is not None and first not in flow.owners(op)
+    def kernel_of(op: tf.Operation) -> Call | None:
+        return next((call for call in trace.owners(op) if _has_kernel(call)), None)
 
+    def has_left_a_kernel(tensor: tf.Tensor, op: tf.Operation) -> bool:
+        return (first := kernel_of(tensor.op)) is not None and first not in trace.owners(op)
+
+    reached = trace.reached(noisy, has_left_a_kernel)
+    calls = {call for x in reached.values() for call in trace.owners(x.op)}
+    # A layer that does nothing, as Dropout at inference, still has its input rounded by Keras.
+    rounded = {key for key, x in reached.items() if x.op.type == "Cast" and not kernel_of(x.op)}
+    calls |= {call for call in trace.calls if rounded & set(map(id, call.arguments))}
     found: dict[int, keras.Layer] = {}
-    calls = {call for op in flow.reached(noisy, has_left_a_kernel) for call in flow.owners(op)}
     for layer in (call.layer for call in calls):
         if not isinstance(layer, keras.Function | keras.Sequential):  # Those cast nothing.
             found |= {id(p): p for p in (all_layers(layer) if _is_whole(layer) else [layer])}
@@ -55,7 +64,8 @@ def entry_layers(flow: Dataflow, noisy: Sequence[tf.Tensor | None]) -> list[kera
 
 def _is_whole(layer: keras.Layer) -> bool:
     """Whether it is one step of the network, and not a container of steps."""
-    return not isinstance(layer, keras.Model) and (is_stock(layer) or len(all_layers(layer)) == 1)
+    is_keras = type(layer).__module__.startswith("keras.")
+    return not isinstance(layer, keras.Model) and (is_keras or len(all_layers(layer)) == 1)
 
 
 def _has_kernel(call: Call) -> bool:
@@ -64,18 +74,20 @@ def _has_kernel(call: Call) -> bool:
 
 @contextlib.contextmanager
 def in_float32(layers: Sequence[keras.Layer]) -> Iterator[None]:
-    """Makes `layers`, which `narrow_layers` returned, compute in float32 for a while."""
-    for layer in layers:
-        if not isinstance(layer.dtype_policy, _Float32):
-            layer.dtype_policy = _Float32(layer.dtype_policy)
-        layer.dtype_policy.users += 1
+    """Meanwhile `layers`, which `narrow_layers` returned, compute in float32 in this thread."""
+    with _SWAPPING:
+        for layer in layers:
+            if not isinstance(layer.dtype_policy, _Float32):
+                layer.dtype_policy = _Float32(layer.dtype_policy)
+            layer.dtype_policy.threads.append(threading.get_ident())
     try:
         yield
     finally:
-        for layer in layers:
-            layer.dtype_policy.users -= 1
-            if not layer.dtype_policy.users:
-                layer.dtype_policy = layer.dtype_policy.original
+        with _SWAPPING:
+            for layer in layers:
+                layer.dtype_policy.threads.remove(threading.get_ident())
+                if not layer.dtype_policy.threads:
+                    layer.dtype_policy = layer.dtype_policy.original
 
 
 def restore(outputs: Tensors, dtypes: Mapping[int, tf.DType]) -> Tensors:

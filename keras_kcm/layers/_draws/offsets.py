@@ -15,7 +15,7 @@ from keras_kcm.noise import sampling
 from keras_kcm.noise.base import Noise, Shape, Size
 from keras_kcm.noise.transformations import Flip, Transformation
 
-_MAX_BYTES = 2**31
+_MAX_BYTES, _MAX_VIEWS = 2**31, 2**20
 _TILE = 32  # The stored length of an axis whose size varies.
 # The noises that each set of offsets in this process came from. `get_weights` returns bare arrays,
 # so `set_weights` has no other way to know.
@@ -75,8 +75,8 @@ class Offsets(keras.Variable):
         return draws
 
 
-def key(input_index: int, part_index: int) -> str:
-    return f"{input_index}_{part_index}" if part_index else str(input_index)
+def key(prefix: str, input_index: int, part_index: int) -> str:
+    return f"{prefix}{input_index}_{part_index}" if part_index else f"{prefix}{input_index}"
 
 
 def tile_shape(example_shape: Shape) -> tuple[int, ...]:
@@ -93,6 +93,7 @@ def draw(
     seed: int | None,
     dtype: str,
     origin: str,
+    prefix: str,
 ) -> dict[str, Offsets]:
     """By `key`, `count` offsets for each part of one input's noise, unless they are too large."""
     shape, found = tile_shape(example_shape), {}
@@ -102,6 +103,10 @@ def draw(
             f"{count} fixed offsets of shape {shape} take {size / 2**30:.1f} GiB, above the limit "
             "of 2. Lower `inference_samples`, or pass `inference='random'`."
         )
+    if count > _MAX_VIEWS and not noise.additive:
+        raise ValueError(
+            f"{count} stored views are above the limit of {_MAX_VIEWS}. Lower `inference_samples`."
+        )
     with_flip = any(isinstance(part, Flip) for part in noise.parts)
     streams = sampling.streams(noise, input_index)
     for index, part in enumerate(noise.parts):
@@ -110,7 +115,7 @@ def draw(
         else:
             own = random.getrandbits(31) if seed is None else seed + 7919 * streams[index]
             values = sampling.fixed_offsets(scheme, part, shape, count, own, dtype)
-        name = key(input_index, index)
+        name = key(prefix, input_index, index)
         found[name] = Offsets(values, origin, f"offsets_{name}")
     return found
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from keras_kcm.layers._network.network import Network
 from keras_kcm.layers.kernel_convoluted import KernelConvoluted
 
 
@@ -9,6 +10,16 @@ def smoothing_layer(model: Any) -> KernelConvoluted | None:
     """The layer of a `KCM`, a `KernelConvoluted` itself, and otherwise None."""
     layer = getattr(model, "smoothed", model)
     return layer if isinstance(layer, KernelConvoluted) else None
+
+
+def network_of(model: Any) -> Network:
+    """What is known of a model or function. That of a `KCM` is what it knows of its base."""
+    layer = smoothing_layer(model)
+    return layer.network if layer is not None and not _has_its_own_call(model) else Network(model)
+
+
+def _has_its_own_call(model: Any) -> bool:
+    return not type(model).call.__module__.startswith("keras_kcm.")
 
 
 def base_and_noise(model: Any, noise: Any = None) -> tuple[Any, Any]:
@@ -22,7 +33,7 @@ def base_and_noise(model: Any, noise: Any = None) -> tuple[Any, Any]:
 def base_and_input_noise(model: Any, noise: Any = None) -> tuple[Any, Any]:
     """The same, for a claim that holds only if the noise is on the input."""
     layer = smoothing_layer(model)
-    if layer is not None and not type(model).call.__module__.startswith("keras_kcm."):
+    if layer is not None and _has_its_own_call(model):
         raise ValueError(
             f"'{model.name}' has a `call` of its own, which its base does not run. Move that into "
             "the base, or pass a function that does both, with `noise=`."

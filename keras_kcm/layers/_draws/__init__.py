@@ -1,0 +1,1 @@
+"""Drawing noise and partners, and averaging a network over the draws."""

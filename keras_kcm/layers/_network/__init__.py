@@ -1,0 +1,1 @@
+"""What is known of a wrapped model. `network.Network` is the way in."""

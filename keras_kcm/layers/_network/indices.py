@@ -1,0 +1,82 @@
+"""Tells the inputs that are quantities from those that noise or Mixup would turn into nonsense."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_kcm._core.keras_internals import all_layers
+from keras_kcm.layers._network.trace import Trace
+
+_INDEX_LAYERS = (
+    keras.layers.CategoryEncoding,
+    keras.layers.Embedding,
+    keras.layers.HashedCrossing,
+    keras.layers.Hashing,
+    keras.layers.IntegerLookup,
+)
+
+
+def read_as_indices(trace: Trace, x: tf.Tensor) -> np.ndarray:
+    """One bool for a float input, or for a table that is only partly so, one for each column.
+
+    Keras declares token inputs as float32 by default. Their values reach a layer that takes
+    indices, a mask argument, or a cast to integers or flags, before anything has treated them as
+    quantities: a weight, one of Keras's preprocessing layers, or a fractional factor.
+    """
+    read: list[tf.Tensor] = []
+
+    def ends(tensor: tf.Tensor, op: tf.Operation) -> bool:
+        calls = trace.owners(op)
+        if not any(tensor is mask for call in calls for mask in call.masks):
+            looks_up = any(isinstance(call.layer, _INDEX_LAYERS) for call in calls)
+            if not looks_up and (trace.is_weighed(op) or preprocesses(trace, op) or _scales(op)):
+                return True
+            result = op.outputs[0].dtype if op.type == "Cast" else tf.float32
+            if not looks_up and (result.is_floating or result.is_complex):
+                return False
+        read.append(tensor)
+        return True
+
+    trace.reached([x], ends)
+    width = x.shape[-1] if len(x.shape) > 1 else None
+    if not read or not width or any(tensor is x for tensor in read):
+        return np.array(bool(read))
+    try:
+        return _columns(trace, x, read)
+    except (ValueError, tf.errors.OpError):  # They depend on another input too, so all count.
+        return np.array(True)
+
+
+def preprocesses(trace: Trace, op: tf.Operation) -> bool:
+    """Whether `op` is part of a preprocessing layer of Keras's that takes quantities."""
+    return any(
+        type(call.layer).__module__.startswith("keras.src.layers.preprocessing.")
+        and not any(isinstance(part, _INDEX_LAYERS) for part in all_layers(call.layer))
+        for call in trace.owners(op)
+    )
+
+
+def _scales(op: tf.Operation) -> bool:
+    """A loaded SavedModel no longer shows its layers, but this still shows its `Rescaling`."""
+    factors = (tf.get_static_value(x) for x in op.inputs) if op.type == "Mul" else ()
+    return any(factor is not None and np.all(np.float64(factor) % 1) for factor in factors)
+
+
+def _columns(trace: Trace, x: tf.Tensor, read: list[tf.Tensor]) -> np.ndarray:
+    """The columns in which a NaN reaches the indices. If none does, all count."""
+
+    def search(columns: np.ndarray) -> list[int]:
+        trial = np.ones([size or 1 for size in x.shape])
+        trial[..., columns] = np.nan
+        known = {id(x): tf.cast(trial, x.dtype)}
+        if not any(np.isnan(trace.evaluate(y, known)).any() for y in read):
+            return []
+        halves = np.array_split(columns, 2)
+        return list(columns) if len(columns) == 1 else search(halves[0]) + search(halves[1])
+
+    return some_columns(np.isin(np.arange(x.shape[-1]), search(np.arange(x.shape[-1]))), True)
+
+
+def some_columns(found: np.ndarray, otherwise: bool) -> np.ndarray:
+    """One flag for each column if they differ, and otherwise one for the input."""
+    return found if found.any() and not found.all() else np.array(found.any() or otherwise)
