@@ -81,8 +81,9 @@ class Voter:
         with predictor.running(rng):
             if predictor.is_random:
                 return predictor.facts.rows is Rows.MIXED
+            split = predictor.examples.split
             scores = compiled(
-                lambda x: predictor.scores(predictor.examples.split(x)), predictor.spec
+                lambda x: tf.nn.log_softmax(predictor.scores(split(x))), predictor.spec
             )
             chosen = predictor.tensor(rows[rng.integers(len(rows), size=count)])
             noisy = tf.reshape(self.noisy(chosen, tf.constant([0, 0]))[0], chosen.shape)

@@ -479,3 +479,9 @@ def test_float64_and_int64_inputs():
     np.testing.assert_allclose(kcm.KCM(base, 0.1)(np.array([[1 + 1e-10]])), 1 + 1e-10, rtol=1e-14)
     layer, x = KernelConvoluted(layers.Conv2D(1, 2), 0.1), np.ones((2, 3, 3, 1), "int64")
     np.testing.assert_allclose(layer(x), layer.layer(x.astype("float32")), atol=1e-6)
+
+
+def test_too_many_views_are_refused_before_they_are_listed():
+    base = keras.Sequential([keras.Input((4, 4, 1)), layers.Flatten()])
+    with pytest.raises(ValueError, match="Lower `inference_samples`"):
+        kcm.KCM(base, kcm.noise.Shift(1), inference_samples=10**9)

@@ -97,3 +97,13 @@ def test_a_column_that_an_embedding_reads_can_be_left_at_zero():
 def test_refusals(use, message):
     with pytest.raises((TypeError, ValueError), match=message):
         use()
+
+
+@pytest.mark.parametrize("padding", [-999.0, 0, 0.1])
+def test_padded_steps_are_left_out(padding):
+    x = np.random.default_rng(0).normal(size=(50, 30, 2)).astype("float32")
+    x[:, 3:], x[0, 0, 0] = padding, padding
+    expected = 0.1 * x[:, :3].std((0, 1))
+    for data in (x, tf.data.Dataset.from_tensor_slices(x).batch(7)):
+        noise = kcm.noise.Compose(0.1).scaled_to(data, padding=padding)
+        np.testing.assert_allclose(noise.parts[0].scale, expected, 1e-5)

@@ -7,9 +7,9 @@ import tensorflow as tf
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm.layers._network.trace import Trace
 
+# An Embedding shows itself by its cast, and reads quantities where it is tied to the head.
 _INDEX_LAYERS = (
     keras.layers.CategoryEncoding,
-    keras.layers.Embedding,
     keras.layers.HashedCrossing,
     keras.layers.Hashing,
     keras.layers.IntegerLookup,
@@ -49,9 +49,10 @@ def read_as_indices(trace: Trace, x: tf.Tensor) -> np.ndarray:
 
 def preprocesses(trace: Trace, op: tf.Operation) -> bool:
     """Whether `op` is part of a preprocessing layer of Keras's that takes quantities."""
+    lookups = (*_INDEX_LAYERS, keras.layers.Embedding)
     return any(
         type(call.layer).__module__.startswith("keras.src.layers.preprocessing.")
-        and not any(isinstance(part, _INDEX_LAYERS) for part in all_layers(call.layer))
+        and not any(isinstance(part, lookups) for part in all_layers(call.layer))
         for call in trace.owners(op)
     )
 
