@@ -1,17 +1,20 @@
 """Models and weights written by released versions. They are never regenerated."""
 
 import pickle
+import shutil
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 from sklearn.base import clone
 
 import keras_kcm as kcm
-from tests.helpers import ROOT, reads_stored_keras_files
+from tests import stored
+from tests.helpers import reads_stored_keras_files
+from tests.stored import FIXTURES, V2
 
-FIXTURES = ROOT / "tests/fixtures"
 EXPECTED = {
     **np.load(FIXTURES / "expected-v1.npz"),
     **np.load(FIXTURES / "expected-weights-v1.npz"),
@@ -51,6 +54,51 @@ def test_weights_of_a_wrapped_model():
     model = kcm.KCM(base, 0.5, 3, mixup=0.4)
     model.load_weights(FIXTURES / "kcm-v1.weights.h5")
     np.testing.assert_allclose(model(TABLE), EXPECTED["kcm_weights"], atol=1e-6)
+
+
+WRAPPED = {"views": (stored.with_views, V2["images"][:8]), "at": (stored.with_at, V2["tokens"][:8])}
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+@reads_stored_keras_files
+def test_keras_files_with_views_and_at(name):
+    model, x = keras.saving.load_model(FIXTURES / f"{name}-v2.keras"), WRAPPED[name][1]
+    np.testing.assert_allclose(model(x), V2[name], atol=1e-5)
+    model.train_on_batch(x, V2["labels"][:8])
+    assert model.optimizer.iterations == 4
+    assert (model.mixup and model.mixup.alpha) == {"views": None, "at": 0.4}[name]
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_weights_with_views_and_at(name):
+    make, x = WRAPPED[name]
+    model = make()
+    model.load_weights(FIXTURES / f"{name}-v2.weights.h5")
+    np.testing.assert_allclose(model(x), V2[name], atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exports")
+    shutil.unpack_archive(FIXTURES / "exports-v2.zip", folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["serving", "reusable"])
+def test_exports_with_views(name, exports):
+    model = kcm.KCM(tf.saved_model.load(exports / name))
+    np.testing.assert_allclose(model(V2["images"][:8]), V2["views"], atol=1e-5)
+
+
+def test_an_exported_vote_agrees_with_certify(exports):
+    model, x = stored.with_views(), V2["images"][:8]
+    model.load_weights(FIXTURES / "views-v2.weights.h5")
+    found = kcm.robustness.certify(kcm.KCM(model.base, 0.1), x, num_samples=200, verbose=False)
+    vote = tf.saved_model.load(exports / "vote")
+    clear = V2["vote_radius"] > 0.1
+    assert clear.sum() > 3
+    for labels in (found.labels, vote.serve(x)["label"].numpy()):
+        np.testing.assert_array_equal(labels[clear], V2["vote_label"][clear])
 
 
 @pytest.mark.filterwarnings("ignore:Trying to unpickle")
