@@ -12,10 +12,10 @@ import tensorflow as tf
 
 ROOT = Path(__file__).parent.parent
 
-# Keras cannot read the layers of a later version, and the stored `.keras` files are from 3.16.
-reads_stored_keras_files = pytest.mark.skipif(
-    tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16), reason="written by Keras 3.16"
-)
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
+
+# Before 3.15, Keras rejects the config that 3.16 writes for Glorot, most layers' initialiser.
+reads_stored_keras_files = pytest.mark.skipif(KERAS < (3, 15), reason="written by Keras 3.16")
 
 
 def python(*args, cwd=None, env=None, check=True):

@@ -4,7 +4,9 @@ They are never regenerated. Only public entry points read them here, so that the
 change in how work is stored.
 """
 
+import json
 import shutil
+import zipfile
 
 import keras
 import numpy as np
@@ -14,7 +16,7 @@ import tensorflow as tf
 import keras_kcm as kcm
 from tests import stored
 from tests.commands import read, run
-from tests.helpers import assert_same_weights
+from tests.helpers import KERAS, assert_same_weights
 from tests.stored import FIXTURES, V2
 
 
@@ -120,6 +122,46 @@ def test_a_run_starts_a_comparison(runs):
     assert kcm.compare(file, x, np.arange(40) % 10, x, y, **options).erm_scores["score"] == 1
 
 
+def test_a_loss_from_a_later_keras_is_refused_with_a_remedy(tmp_path):
+    file, options = tmp_path / "later.keras", {"noise": 0.1, "at": "embedding", "verbose": False}
+    with zipfile.ZipFile(FIXTURES / "at-v2.keras") as old, zipfile.ZipFile(file, "w") as new:
+        config = json.loads(old.read("config.json"))
+        loss = keras.saving.serialize_keras_object(keras.losses.SparseCategoricalCrossentropy())
+        loss["config"]["of_a_later_version"] = 0
+        config["compile_config"]["loss"] = loss
+        new.writestr("config.json", json.dumps(config))
+        for name in ("metadata.json", "model.weights.h5"):
+            new.writestr(name, old.read(name))
+    with pytest.raises(ValueError, match=r"does not know .*of_a_later_version.*compile=False"):
+        kcm.compare(file, V2["tokens"], V2["labels"], **options)
+    model = keras.saving.load_model(file, compile=False)
+    np.testing.assert_allclose(model(V2["tokens"][:8]), V2["at"], atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("views", [[], ["--views"]], ids=["plain", "views"])
+def test_under_another_keras_an_own_model_is_known_by_its_stored_loss(
+    views, tmp_path, monkeypatch, capsys
+):
+    pixels = keras.Input((8, 8, 1))
+    hidden = keras.layers.Dense(4)(keras.layers.Flatten()(pixels))
+    keras.Model(pixels, keras.layers.Dense(10)(hidden)).save(tmp_path / "own.keras")
+    out = tmp_path / "run"
+    command = ["train", "--model", tmp_path / "own.keras", "--epochs", 1, *views, "--out", out]
+    assert run(*command) == 0
+    record = read(out / "run.json") | {"model_computation": "another graph"}
+    (out / "run.json").write_text(json.dumps(record))
+    assert run(*command) == 1
+    record["versions"]["keras"] = "3.0.0"
+    (out / "run.json").write_text(json.dumps(record))
+    assert run(*command) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(keras.layers.Flatten, "call", lambda _, x: keras.ops.reshape(-x, (-1, 64)))
+        assert run(*command) == 1
+    (out / "run.json").write_text(json.dumps(record | {"model_fingerprint": "another config"}))
+    assert run(*command) == 1 and "Keras 3.0.0" in capsys.readouterr().err
+
+
 def by_command(out):
     assert run(*stored.COMPARE, "--out", out) == 0
 
@@ -141,6 +183,12 @@ def test_a_comparison_trains_only_what_is_left(kind, state, tmp_path, epochs):
     shutil.unpack_archive(FIXTURES / "comparisons-v2.zip", tmp_path)
     (compare, left), out = COMPARISONS[kind], tmp_path / kind / state
     expected, before = read(tmp_path / kind / "finished/numbers.json"), models_in(out)
+    if kind != "command" and KERAS < (3, 16):
+        # A user's model is known by its config and its graph, and each Keras writes its own.
+        with pytest.raises(ValueError, match=r"Keras 3\.16|differs in the model"):
+            compare(out)
+        assert not epochs and models_in(out) == before
+        return
     (out / "numbers.json").unlink(missing_ok=True)
     compare(out)
     assert len(epochs) == (left if state == "unfinished" else 0)

@@ -193,6 +193,13 @@ def _load(path: Path, with_compile: bool) -> keras.Model:
     try:
         return keras.saving.load_model(path, compile=with_compile)
     except (KeyError, TypeError, ValueError) as error:
+        if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+            raise UsageError(
+                f"Keras {keras.__version__} does not know the argument {unknown[1]!r} in {path}. "
+                "Install the version that saved it. If that argument is the loss's or the "
+                "optimiser's, you can instead load the file with `keras.saving.load_model(path, "
+                "compile=False)`, compile the model and pass that."
+            ) from error
         raise UsageError(
             f"Keras cannot load {path} in safe mode: {str(error)[:200]} For custom or Lambda "
             "layers, pass the model itself to `kcm.compare` in Python."

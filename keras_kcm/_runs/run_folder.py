@@ -30,6 +30,12 @@ def versions() -> dict[str, str]:
     return found
 
 
+def _other_keras(record: Json) -> str | None:
+    """The version of Keras that began a run, unless it is this one."""
+    version = record.get("versions", {}).get("keras")
+    return None if version == keras.__version__ else version
+
+
 class RunFolder:
     """`run.json` marks a run as begun, and `result.json` as finished."""
 
@@ -70,6 +76,9 @@ class RunFolder:
         record = read_versioned(self.record_file)
         if not all(isinstance(record.get(key), dict) for key in ("settings", "data")):
             raise UsageError(f"{self.record_file} is damaged. Restore it, or move it away.")
+        if _other_keras(record):
+            # Each version traces a model to its own graph, so the stored loss must identify it.
+            record.pop("model_computation", None)
         return record | {"settings": as_stored(record["settings"])}
 
     def stored_options(self) -> Options:
@@ -89,7 +98,9 @@ class RunFolder:
         computation = before.get("model_computation", identity["model_computation"])
         stored = before.get("model_fingerprint"), computation
         if stored != (identity["model_fingerprint"], identity["model_computation"]):
-            changes.append(f"`model` is no longer what {settings['model']} was")
+            other = _other_keras(before)
+            doubt = f", or only looks so without Keras {other}, which began it" if other else ""
+            changes.append(f"`model` is no longer what {settings['model']} was{doubt}")
         if before["data"]["fingerprint"] != identity["data"]["fingerprint"]:
             changes.append(f"the data is no longer what {settings['data']} held")
         if not self.finished and before["replicas"] != identity["replicas"]:
