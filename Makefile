@@ -2,13 +2,16 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
 OLDEST := .venv-oldest/bin
+HUB := .venv-hub/bin
 PYTEST := -m pytest -q -n 2 --dist worksteal
 CORE_TESTS := tests/layers tests/models tests/noise tests/export/test_reusable.py \
 	tests/robustness/test_certificates.py tests/regression/test_estimator.py tests/test_keras_internals.py \
 	tests/test_stored_models.py
+STORED_TESTS := $(wildcard tests/test_stored_*.py) \
+	tests/export/test_reusable.py::test_stored_files_still_open_and_predict
 BENCHMARKS ?= steps time_to_accuracy parity draws serving robustness regression comparisons
 
-.PHONY: demo test test-slow test-oldest lint docs bench
+.PHONY: demo test test-slow test-oldest test-hub lint docs bench
 
 demo: .venv/.base
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/compare_digits.py
@@ -21,6 +24,10 @@ test-slow: .venv/.dev
 
 test-oldest: .venv-oldest/.tools
 	$(OLDEST)/python $(PYTEST) -m "oldest or not slow" $(CORE_TESTS)
+
+# The only tier that needs a network. KerasHub holds Keras back, so stored files are read here too.
+test-hub: .venv-hub/.tools
+	$(HUB)/python $(PYTEST) --forbid-skips tests/hub $(STORED_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -43,6 +50,12 @@ $(BIN)/pip:
 
 .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
+
+.venv-hub/.tools: pyproject.toml
+	$(PYTHON) -m venv .venv-hub
+	$(HUB)/pip install -q -e ".[hub,onnx]" ai-edge-litert hypothesis onnxruntime pandas pytest \
+		pytest-xdist
 	touch $@
 
 # A plain install beside the oldest versions must run, and replace none of them.

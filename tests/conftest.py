@@ -40,3 +40,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--exhaustive", action="store_true", help="try every base of the zoo in every way"
     )
+    parser.addoption("--forbid-skips", action="store_true", help="fail if any test is skipped")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("forbid_skips") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nA test was skipped, which --forbid-skips counts as a failure.")
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
