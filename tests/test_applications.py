@@ -69,6 +69,57 @@ def test_the_fused_norm_is_keras_own(shape, options, tolerance):
         np.testing.assert_allclose(ours, theirs, atol=tolerance, rtol=tolerance)
 
 
+@pytest.fixture
+def imitated_gpu(monkeypatch):
+    """The two ways in which the fused operation differs there, under `enable_op_determinism`.
+
+    `FusedBatchNormFreezeGrad<GPUDevice>` raises, and cuDNN divides the variance by count - 1.
+    Returns a list that grows with each use of the operation.
+    """
+    fused, uses = tf.raw_ops.FusedBatchNormV3, []
+
+    @tf.custom_gradient
+    def without_gradient(y):
+        def refuse(_):
+            raise tf.errors.UnimplementedError(None, None, "No deterministic GPU implementation.")
+
+        return y, refuse
+
+    def on_a_gpu(**arguments):
+        uses.append(arguments["is_training"])
+        y, mean, variance, *rest = fused(**arguments)
+        if not arguments["is_training"]:
+            y = without_gradient(y)
+        elif arguments["x"].shape[:3].num_elements() == 1:
+            variance *= np.nan
+        return y, mean, variance, *rest
+
+    monkeypatch.setattr(tf.raw_ops, "FusedBatchNormV3", on_a_gpu)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [kind])
+    return uses
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "fused"),
+    [((2, 3, 2, 3), {}, [True]), ((2, 3, 2, 3), {"trainable": False}, []), ((1, 1, 1, 3), {}, [])],
+)
+def test_the_norm_is_keras_own_on_a_gpu(shape, options, fused, imitated_gpu):
+    x = np.random.default_rng(0).normal(1, 2, shape).astype("float32")
+    stock = norm_outcome(keras.layers.BatchNormalization, x, **options)
+    for ours, theirs in zip(norm_outcome(BatchNormalization, x, **options), stock, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=2e-5, equal_nan=False)
+    assert imitated_gpu == fused
+
+
+def test_on_a_gpu_an_image_of_unknown_size_may_be_one_pixel(imitated_gpu):
+    norm = BatchNormalization()
+    norm.build((None, None, None, 3))
+    graph(lambda x: norm(x, training=True)).get_concrete_function(
+        tf.TensorSpec((None, None, None, 3))
+    )
+    assert not imitated_gpu
+
+
 def test_the_networks_use_the_fused_norm():
     network = applications.cat_dog((12, 12, 3))
     trace = graph(lambda x: network(x, training=True)).get_concrete_function(

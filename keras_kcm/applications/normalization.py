@@ -44,4 +44,14 @@ class BatchNormalization(keras.layers.BatchNormalization):
             and self.variable_dtype == "float32"
             and inputs.dtype == self.compute_dtype
             and not (training and (pools or getattr(self, "renorm", False)))
+            and (not tf.config.get_visible_devices("GPU") or _suits_a_gpu(inputs, training))
         )
+
+
+def _suits_a_gpu(inputs: tf.Tensor, training: bool) -> bool:
+    """There the operation has two faults that Keras's layer has not.
+
+    Its gradient at inference raises under `enable_op_determinism`. And cuDNN gives a NaN variance
+    for one value a channel, which a last batch of one image of one pixel would be.
+    """
+    return training and any((side or 1) > 1 for side in inputs.shape[1:3])
