@@ -66,7 +66,9 @@ def batches(
     options = tf.data.Options()
     options.autotune.enabled = False
     indices = tf.data.Dataset.range(num_steps(split, batch_size) * local)
-    return indices.map(prepare).prefetch(4).with_options(options)
+    # One thread would have to feed every replica. Each batch depends on its index alone.
+    made = indices.map(prepare, num_parallel_calls=2 * local, deterministic=True)
+    return made.prefetch(4 * local).with_options(options)
 
 
 def _crop_and_flip(

@@ -52,7 +52,7 @@ class Transformation(Noise):
 
     @abc.abstractmethod
     def _sources(self, draws: tf.Tensor, height: Size, width: Size) -> tuple[tf.Tensor, tf.Tensor]:
-        """For `(n, k)` integer draws, the rows and the columns to read: `(n or 1, length)` each."""
+        """For `(n, k)` int64 draws, the rows and the columns to read: `(n or 1, length)` each."""
 
     def apply(self, x: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
         x = tf.convert_to_tensor(x)
@@ -60,7 +60,9 @@ class Transformation(Noise):
         if is_first:
             x = tf.transpose(x, [0, 2, 3, 1])
         shape = count, height, width, *channels = keras.ops.shape(x)
-        rows, columns = self._sources(tf.cast(draws, tf.int32), height, width)
+        # Beside a GPU, TensorFlow does int32 arithmetic on the host, and would copy every index.
+        draws, count, height, width = (tf.cast(v, tf.int64) for v in (draws, count, height, width))
+        rows, columns = self._sources(draws, height, width)
         rows = (tf.range(count)[:, None] * height + rows) * width
         # One flat gather runs in every export format. Along axis 0 its gradient would be sparse.
         pixels = tf.reshape(x, [1, -1, *(channels or [1])])
@@ -139,7 +141,8 @@ class Shift(Transformation):
     def _sources(self, draws: tf.Tensor, height: Size, width: Size) -> tuple[tf.Tensor, tf.Tensor]:
         def reflected(length: Size, move: tf.Tensor) -> tf.Tensor:
             period = tf.maximum(2 * (length - 1), 1)
-            folded = tf.abs(tf.range(length) - move) % period
+            source = tf.range(length) - move
+            folded = tf.maximum(source, -source) % period  # LiteRT has no `abs` for int64.
             return tf.minimum(folded, period - folded)
 
         return reflected(height, draws[:, :1]), reflected(width, draws[:, 1:])

@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import tensorflow as tf
 
@@ -44,3 +46,18 @@ def test_reflected_crops_that_flip_in_every_other_epoch():
 
 def test_no_tuner_runs_for_the_end_of_an_epoch_to_wait_on():
     assert pipeline.batches(dataset.Split(X, np.arange(6)), 5).options().autotune.enabled is False
+
+
+def test_batches_are_made_side_by_side_and_keep_their_order():
+    second_is_read, overlapped = threading.Event(), []
+
+    class Slow(dataset.Split):
+        def inputs(self, rows):
+            if rows[0] == 0:
+                overlapped.append(second_is_read.wait(5))
+                threading.Event().wait(0.2)
+            second_is_read.set()
+            return super().inputs(rows)
+
+    labels = [y.numpy().tolist() for _, y in pipeline.batches(Slow(X, np.arange(6)), 2)]
+    assert overlapped == [True] and labels == [[0, 1], [2, 3], [4, 5]]

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from scipy import stats
+from tensorflow.python.framework import kernels
 
 import keras_kcm as kcm
 from keras_kcm.noise import Compose, Flip, Gaussian, Shift, config
@@ -172,3 +173,25 @@ def test_a_transformation_cannot_come_twice():
     """Their stored draws would be the same, so two flips would never mirror."""
     with pytest.raises(ValueError, match="two of `Flip`"):
         Compose(Flip(), Compose(Shift(1), Flip()))
+
+
+def runs_on_the_host(op):
+    """Whether TensorFlow's kernels leave the result of `op` in the host's memory, beside a GPU."""
+    result = op.op_def.output_arg[0].name
+    return not any(
+        kernel.device_type in ("GPU", "DEFAULT")
+        and result not in kernel.host_memory_arg
+        and all(op.get_attr(c.name) in c.allowed_values.list.type for c in kernel.constraint)
+        for kernel in kernels.get_registered_kernels_for_op(op.type).kernel
+    )
+
+
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this build lists no GPU kernels")
+@pytest.mark.parametrize("view", [Flip(), Shift(2)], ids=repr)
+@pytest.mark.parametrize("size", [(8, 9), (None, None)])
+def test_a_gpu_computes_the_indices_itself(view, size):
+    specs = tf.TensorSpec((None, *size, 3)), tf.TensorSpec((None, *view.draw_shape(())))
+    operations = graph(view.apply).get_concrete_function(*specs).graph.get_operations()
+    # Shapes belong on the host, and have at most four entries.
+    large = [op for op in operations if op.inputs and (op.outputs[0].shape.num_elements() or 5) > 4]
+    assert len(large) > 5 and not [op.name for op in large if runs_on_the_host(op)]
