@@ -16,10 +16,12 @@ from keras_kcm import cli
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GPU_CHECK = ROOT / "examples/check_gpus.py"
+EXAMPLES = sorted(set((ROOT / "examples").glob("*.py")) - {GPU_CHECK})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("script", EXAMPLES, ids=lambda p: p.stem)
 def test_example(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script), run_name="__main__")
@@ -28,6 +30,33 @@ def test_example(script, tmp_path, monkeypatch, capsys):
     scores = re.findall(r"(?:Test accuracy[^:]*:|[Tt]est R\^2:?|clean) ([\d.]+)(%?)", output)
     assert scores, "An example prints how well its model does."
     assert all(float(score) > (85 if percent else 0.85) for score, percent in scores), scores
+
+
+def check_gpus(monkeypatch, *arguments):
+    monkeypatch.setattr("sys.argv", [str(GPU_CHECK), *arguments])
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_path(str(GPU_CHECK), run_name="__main__")
+    return ending.value.code
+
+
+def test_the_gpu_check_does_not_pass_without_a_gpu(monkeypatch):
+    assert "--cpu" in check_gpus(monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_gpu_check_on_logical_devices(is_faulty, monkeypatch, capsys):
+    call = keras.layers.Dense.call
+
+    def wrong_on_the_second_device(layer, x):
+        return call(layer, x) * (1.5 if layer.kernel.value.device.endswith("CPU:1") else 1)
+
+    if is_faulty:
+        monkeypatch.setattr(keras.layers.Dense, "call", wrong_on_the_second_device)
+    assert check_gpus(monkeypatch, "--cpu") == is_faulty
+    output = capsys.readouterr().out
+    verdicts = re.findall(r"^(\w+) .* differs by", output, re.M)
+    assert verdicts == ["FAILED" if is_faulty else "ok"] * 7, output
 
 
 def test_docstrings():
