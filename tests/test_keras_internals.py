@@ -1,5 +1,7 @@
 """Each private hook still does what the package relies on."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -138,3 +140,38 @@ def test_compile_arguments_are_the_objects_that_were_given():
     found = hooks.compile_arguments(model)
     assert found["loss"] is abs and found["metrics"][0] is metric
     assert found["optimizer"] is model.optimizer and found["jit_compile"] is False
+
+
+@pytest.mark.parametrize("format", ["tf_saved_model", "litert"])
+def test_keras_own_export_is_seen_while_tracing(tmp_path, format):
+    seen = []
+    asking = keras.layers.Lambda(lambda x: seen.append(hooks.in_keras_export()) or x, (1,))
+    model = keras.Sequential([keras.Input((1,)), asking])
+    model(tf.ones((1, 1)))
+    model.export(str(tmp_path / "model.tflite"), format, verbose=False)
+    assert not seen[0] and seen[-1]
+
+
+def test_convolutions_can_be_traced_for_a_cpu(monkeypatch):
+    def layouts():
+        layer = keras.layers.DepthwiseConv2D(1, data_format="channels_first")
+        traced = graph(layer).get_concrete_function(tf.TensorSpec((1, 2, 3, 3)))
+        operations = traced.graph.get_operations()
+        return {op.get_attr("data_format") for op in operations if "Depthwise" in op.type}
+
+    if layouts() == {b"NCHW"}:
+        pytest.skip("This Keras traces the same layout for every device.")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("keras.src.backend.tensorflow") and "_cpu_only" in vars(module):
+            monkeypatch.setattr(module, "_cpu_only", lambda: False)
+    with hooks.cpu_convolutions():
+        assert layouts() == {b"NHWC"}
+    assert layouts() == {b"NCHW"}
+
+
+def test_input_names_are_those_of_the_signature(tmp_path):
+    specs = {"z": tf.TensorSpec((), name="Z.1"), "a": tf.TensorSpec(())}
+    traced = graph(lambda x: x["z"] - x["a"]).get_concrete_function(specs)
+    tf.saved_model.save(tf.Module(), str(tmp_path), signatures=traced)
+    inputs = dict(zip(hooks.input_names(traced), tf.constant([1.0, 3.0]), strict=True))
+    assert tf.saved_model.load(tmp_path).signatures["serving_default"](**inputs)["output_0"] == 2

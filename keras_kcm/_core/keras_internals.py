@@ -211,3 +211,33 @@ class Trainer(keras.Model):
         if isinstance(value, tf.distribute.DistributedValues):
             return self.distribute_strategy.experimental_local_results(value)[0]
         return value
+
+
+def in_keras_export() -> bool:
+    """Whether one of Keras's own exporters is among the callers. It tells a layer nothing."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith("keras.src.export."):
+            return True
+        frame = frame.f_back
+    return False
+
+
+@contextlib.contextmanager
+def cpu_convolutions() -> Iterator[None]:
+    """Beside a GPU, Keras traces channels-first convolutions in a layout that CPUs lack.
+
+    No argument changes that, so this answers its test for a GPU. The oldest Keras has no test.
+    """
+    backend = keras.src.backend
+    names = vars(backend.nn if hasattr(backend, "nn") else backend.ops.nn)
+    original, names["_cpu_only"] = names.get("_cpu_only"), lambda: True
+    try:
+        yield
+    finally:
+        names["_cpu_only"] = original
+
+
+def input_names(traced: Any) -> list[str]:
+    """What a signature calls each flat input of a concrete function. Its tensors are renamed."""
+    return list(traced._arg_keywords)
