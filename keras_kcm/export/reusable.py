@@ -6,14 +6,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_kcm._adapters.agreement import require_agreement
+from keras_kcm._adapters.portable import for_a_cpu, serving_function, signature_runner
 from keras_kcm._adapters.signature import build_for, signature
-from keras_kcm._adapters.unwrap import smoothing_layer
+from keras_kcm._core.export_mode import exporting
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.staging import staged
 from keras_kcm._core.types import Specs, Tensors
-from keras_kcm.export.annotations import annotate
+from keras_kcm.export.saved_model import annotate
 from keras_kcm.layers.kernel_convoluted import KernelConvoluted
 from keras_kcm.layers.reusable import Reusable
+from keras_kcm.layers.unwrap import smoothing_layer
 
 
 def export_reusable(
@@ -22,13 +25,15 @@ def export_reusable(
     *,
     output_layer: str | int | None = None,
     input_signature: Specs = None,
+    examples: Tensors = None,
 ) -> None:
     """Writes a SavedModel that `kcm.layers.Reusable` and `hub.KerasLayer` can fine-tune.
 
     The loaded object has `__call__(inputs, training=False)`, `variables`, `trainable_variables`,
     `regularization_losses` and a `serving_default` signature, and needs only TensorFlow. With
     `training=True` it draws fresh noise and updates BatchNormalization. Mixup and the optimiser
-    belong to the training step, and are left out. A failed export leaves an earlier one whole.
+    belong to the training step, and are left out. The export is compared with the model before it
+    is moved to `path`, so a failed one leaves an earlier one whole.
 
     Args:
         model: A built Keras model or layer.
@@ -36,9 +41,11 @@ def export_reusable(
         output_layer: The name or index of the layer to stop at, to leave out the head. For a `KCM`
             it is a layer of the base, and its output is averaged over the same noise.
         input_signature: As in `keras.Model.export`. Default: the model's inputs.
+        examples: A batch of inputs to compare the export on. Default: made-up ones.
 
     Raises:
-        ValueError: If a trainable model has activity regularisers or `add_loss` terms.
+        ValueError: If a trainable model has activity regularisers or `add_loss` terms, or the
+            export answers otherwise than the model.
     """
     specs = signature(model, input_signature)
     if len(specs) != 1:
@@ -48,14 +55,14 @@ def export_reusable(
         )
     if output_layer is not None:
         model = _without_head(model, output_layer, specs)
-    with staged(path) as scratch:
-        root = _interface(model, specs[0])
-        annotate(root, model, specs)
-        serve = tf.function(
-            lambda inputs: root.__call__(inputs, False), input_signature=specs, autograph=False
-        )
-        tf.saved_model.save(root, str(scratch), signatures=serve)
-        tf.saved_model.load(str(scratch))
+    with staged(path) as scratch, for_a_cpu(model):
+        with exporting():
+            root = _interface(model, specs[0])
+            serve = serving_function(lambda inputs: root.__call__(inputs, False), specs)
+            traced = serve.get_concrete_function()
+            annotate(root, model, serve)
+            tf.saved_model.save(root, str(scratch), signatures=serve)
+        require_agreement(model, traced, signature_runner(scratch, traced), examples)
 
 
 class _Root(tf.Module):
@@ -66,7 +73,8 @@ class _Root(tf.Module):
 
 def _interface(model: keras.Layer, spec: Specs) -> Any:
     def call(inputs: Tensors, training: bool = False) -> Tensors:
-        return model(inputs, training=training)
+        with exporting(training=training):
+            return model(inputs, training=training)
 
     root: Any = _Root()
     root.__call__ = tf.function(call, autograph=False)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core import arguments
+from keras_kcm._core.export_mode import is_exporting_inference
 from keras_kcm._core.keras_internals import under_xla
 from keras_kcm.noise.sampling import fold_in
 
@@ -34,12 +35,23 @@ class SeededLayer(keras.Layer):
         super().__setattr__(name, value)
 
     def _next_seed(self) -> tf.Tensor:
+        if not tf.executing_eagerly() and is_exporting_inference():
+            return self._unstored_seed()
         seed = tf.cast(self._generator.next(), tf.int32)
         # Replicas hold copies of one generator, and would otherwise all draw the same numbers.
         context = tf.distribute.get_replica_context()
         if under_xla() and (context is None or context.num_replicas_in_sync == 1):
             return seed  # XLA takes long to compile each random operation.
         return fold_in(seed, context.replica_id_in_sync_group if context else 0)
+
+    def _unstored_seed(self) -> tf.Tensor:
+        """From a stored seed, every process that loads an export would replay the same draws."""
+        if under_xla():
+            raise ValueError(
+                f"Layer '{self.name}' draws fresh noise in an export, which XLA cannot compile. "
+                'Wrap the same trained base with `inference="fixed"`, or export without XLA.'
+            )
+        return tf.raw_ops.NonDeterministicInts(shape=[2], dtype=tf.int32)
 
     def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         store["seed_state"] = self._generator.state.numpy()

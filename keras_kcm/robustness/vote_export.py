@@ -1,19 +1,24 @@
 """The certified classifier as a SavedModel."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._adapters.agreement import require_agreement
+from keras_kcm._adapters.portable import for_a_cpu, load_on_cpu
 from keras_kcm._adapters.signature import signature
-from keras_kcm._adapters.unwrap import base_and_noise
 from keras_kcm._core import arguments
 from keras_kcm._core.errors import UsageError
+from keras_kcm._core.export_mode import exporting
+from keras_kcm._core.keras_internals import saved_root
 from keras_kcm._core.staging import staged
-from keras_kcm._core.types import Specs
+from keras_kcm._core.types import Specs, Tensors
+from keras_kcm.layers.unwrap import base_and_noise
 from keras_kcm.robustness.radii import clopper_pearson, norm_name
 from keras_kcm.robustness.voting import ABSTAIN, Voter
 
@@ -34,6 +39,7 @@ def export_vote(
     class_names: Sequence[str] | None = None,
     from_logits: bool | None = None,
     output: str | int | None = None,
+    examples: Tensors = None,
     verbose: bool = True,
 ) -> None:
     """Writes `certify` as a SavedModel that needs only TensorFlow.
@@ -50,6 +56,8 @@ def export_vote(
         num_samples: Estimation draws for each example, up to a million.
         input_signature: A `tf.TensorSpec` with the shape of a batch. Default: the model's input.
         class_names: One for each class. The result then has `class_name` too, empty for -1.
+        examples: A batch of inputs on which to compare the export's scores and votes with the
+            model's, before it is moved to `path`. Default: made-up ones.
         verbose: Print one line when done.
 
     The other arguments are those of `certify`.
@@ -71,31 +79,58 @@ def export_vote(
         "from_logits": from_logits,
         "output": output,
     }
-    voter = Voter(model, probe, noise, norm, **options)
+    with for_a_cpu(model):
+        voter = Voter(model, probe, noise, norm, **options)
+        radii = _radii(voter, num_samples, failure_probability)
+        with voter.predictor.running(rng):
+            if voter.predictor.is_random:
+                raise UsageError(
+                    f"'{base_and_noise(model)[0].name}' draws random numbers at inference, from a "
+                    "seed that would be stored and so be known. Export a deterministic base."
+                )
+            names = _checked_names(class_names, voter.predictor.num_classes)
+        spec = tf.TensorSpec((None, *flat[0].shape[1:]), voter.predictor.dtype, flat[0].name or "x")
+        # One graph of the loop serves both rounds of the vote, and the check.
+        counts = tf.TensorSpec([None], tf.int64), tf.TensorSpec([2], tf.int32)
+        tally = tf.function(voter.tally, [voter.predictor.spec, *counts], autograph=False)
+        serve = _serving(tally, spec, selection_samples, radii, int(norm_name(norm)[1]), names)
+        with staged(path) as scratch:
+            with exporting():
+                archive = keras.export.ExportArchive()
+                archive.track(model)
+                archive.add_endpoint("serve", serve, [spec])
+                trial = tf.function(lambda x: _trial(voter, tally, x), [spec], autograph=False)
+                saved_root(archive).trial, traced = trial, trial.get_concrete_function()
+                archive.write_out(str(scratch), verbose=False)
+            loaded, eager = load_on_cpu(scratch), functools.partial(_trial, voter, voter.tally)
+            require_agreement(model, traced, loaded.trial, examples, function=eager)
+    if verbose:
+        print(f"Exported the vote of '{model.name}' to '{path}'.")
+
+
+def _radii(voter: Voter, num_samples: int, failure_probability: float) -> np.ndarray:
+    """The radius for each number of votes."""
     bounds = clopper_pearson(np.arange(num_samples + 1), num_samples, failure_probability)
     # Rounding to float32 must not enlarge a radius.
     radii = np.nextafter(voter.smoothing.radius(bounds).astype("float32"), np.float32(0))
     if not radii[-1]:
         raise UsageError(f"With {num_samples} draws it would always abstain. Raise `num_samples`.")
-    with voter.predictor.running(rng):
-        if voter.predictor.is_random:
-            raise UsageError(
-                f"'{base_and_noise(model)[0].name}' draws random numbers at inference, from a seed "
-                "that would be stored and so be known. Export a deterministic base."
-            )
-        names = _checked_names(class_names, voter.predictor.num_classes)
-        spec = tf.TensorSpec((None, *flat[0].shape[1:]), voter.predictor.dtype, flat[0].name or "x")
-        order = int(norm_name(norm)[1])
-        archive = keras.export.ExportArchive()
-        archive.track(model)
-        archive.add_endpoint(
-            "serve", _serving(voter, spec, selection_samples, radii, order, names), [spec]
-        )
-    with staged(path) as scratch:
-        archive.write_out(str(scratch), verbose=False)
-        tf.saved_model.load(str(scratch))
-    if verbose:
-        print(f"Exported the vote of '{model.name}' to '{path}'.")
+    return radii
+
+
+def _trial(voter: Voter, tally: Callable[..., tf.Tensor], x: tf.Tensor) -> dict[str, tf.Tensor]:
+    """What an export is checked by, since its vote is slow and cannot be repeated."""
+    rows, seed = _rows(x), tf.constant([0, 0])
+    scores = voter.predictor.outputs(voter.noisy(rows, seed))
+    return {"scores": scores, "votes": tally(rows, _ends(rows, 2), seed)}
+
+
+def _rows(x: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(x, [-1, x.shape[1:].num_elements()])
+
+
+def _ends(rows: tf.Tensor, draws: int) -> tf.Tensor:
+    return draws * (1 + tf.range(tf.shape(rows, tf.int64)[0]))
 
 
 def _checked_names(class_names: Sequence[str] | None, count: int) -> list[str]:
@@ -107,7 +142,7 @@ def _checked_names(class_names: Sequence[str] | None, count: int) -> list[str]:
 
 
 def _serving(
-    voter: Voter,
+    tally: Callable[..., tf.Tensor],
     spec: tf.TensorSpec,
     selection_samples: int,
     radii: np.ndarray,
@@ -116,12 +151,12 @@ def _serving(
 ) -> Any:
     def serve(x: tf.Tensor) -> dict[str, tf.Tensor]:
         # Other shapes could otherwise be cut into rows that are no one's examples.
-        rows = tf.reshape(tf.ensure_shape(x, spec.shape), [-1, voter.predictor.spec.shape[1]])
+        rows = _rows(tf.ensure_shape(x, spec.shape))
 
         def votes(draws: int) -> tf.Tensor:
             # The one random operation that no seed reaches.
             seed = tf.raw_ops.NonDeterministicInts(shape=[2], dtype=tf.int32)
-            return voter.tally(rows, draws * (1 + tf.range(tf.shape(rows, tf.int64)[0])), seed)
+            return tally(rows, _ends(rows, draws), seed)
 
         selected = tf.argmax(votes(selection_samples), 1)
         radius = tf.gather(radii, tf.gather(votes(len(radii) - 1), selected, batch_dims=1))

@@ -12,18 +12,9 @@ from ai_edge_litert.interpreter import Interpreter
 
 import keras_kcm as kcm
 from keras_kcm._core.graphs import operation_types
-from tests.export.models import IMAGES, fit, network
+from tests.export.models import FILES, IMAGES, fit, network, run_file
 
 NAMES = ["cat", "dog", "héron"]
-FILES = {"litert": "model.tflite", "onnx": "model.onnx"}
-
-
-def run_file(path, x):
-    if path.suffix == ".onnx":
-        return onnxruntime.InferenceSession(path).run(None, {"pixels": x})[0]
-    # This interpreter has no TensorFlow operations, only the built-in ones.
-    (answer,) = Interpreter(str(path)).get_signature_runner()(pixels=x).values()
-    return answer
 
 
 def contents(folder):

@@ -9,8 +9,7 @@ from keras import layers
 import keras_kcm as kcm
 from keras_kcm.applications.normalization import BatchNormalization
 from keras_kcm.noise import Compose, Flip, Shift
-from tests.export.models import IMAGES
-from tests.export.test_serving import FILES, run_file
+from tests.export.models import FILES, FORMATS, IMAGES, export, run_file
 
 TOKENS = np.int32([[1, 2, 3], [3, 1, 0], [2, 0, 0]])
 
@@ -38,16 +37,13 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("format", ["tf_saved_model", "reusable", *FILES])
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "views")) for name in MODELS]
 )
 def test_the_export_answers_as_keras(name, format, tmp_path):
-    (model, x), path = MODELS[name](), tmp_path / FILES.get(format, "export")
-    if format == "reusable":
-        kcm.export_reusable(model, path)
-    else:
-        model.export(path, format, verbose=False)
+    model, x = MODELS[name]()
+    path = export(model, tmp_path, format)
     if format in FILES:
         answer = run_file(path, x)
     else:

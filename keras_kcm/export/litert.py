@@ -1,0 +1,118 @@
+"""Writes a LiteRT file, and checks it in an interpreter."""
+
+import itertools
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_kcm._adapters import agreement
+from keras_kcm._adapters.probes import Batch
+from keras_kcm._core.export_mode import exporting
+from keras_kcm._core.keras_internals import input_names
+from keras_kcm._core.types import Tensors
+from keras_kcm.export.conversion import MISTRANSLATED, explained
+from keras_kcm.export.saved_model import archive
+
+_CALIBRATION_BATCHES = 12
+_TOO_COARSE = (
+    "Quantisation may be too coarse for it: give a wider `representative_dataset`, or leave out "
+    "`optimizations`."
+)
+
+
+def write(
+    model: keras.Model,
+    serve: Any,
+    file: Path,
+    names: list[str] | None,
+    examples: Tensors,
+    **options: Any,
+) -> None:
+    interpreter_class, folder = _interpreter_class(), str(file.with_name("saved_model"))
+    with exporting():
+        traced = serve.get_concrete_function()
+        archive(model, serve).write_out(folder, verbose=False)
+    converter = tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=["serving_default"])
+    _configure(converter, options)
+    with explained("litert", model, serve):
+        file.write_bytes(converter.convert())
+        if names:
+            with zipfile.ZipFile(file, "a") as appended:
+                appended.writestr(zipfile.ZipInfo("labels.txt"), "\n".join(names) + "\n")
+        interpreter, keys = interpreter_class(model_content=file.read_bytes()), input_names(traced)
+        checks: dict[str, Any] = {"remedy": MISTRANSLATED}
+        if converter.optimizations:
+            is_half = list(converter.target_spec.supported_types) == [tf.float16]
+            checks = {
+                "remedy": _TOO_COARSE,
+                "tolerance": agreement.HALF if is_half else agreement.QUANTISED,
+                "calibration": _calibration(converter.representative_dataset, interpreter, keys),
+            }
+        agreement.require_agreement(model, traced, _runner(interpreter, keys), examples, **checks)
+
+
+def _interpreter_class() -> Any:
+    try:
+        from ai_edge_litert.interpreter import Interpreter
+    except ImportError as error:
+        if hasattr(tf.lite, "Interpreter"):
+            return tf.lite.Interpreter
+        raise ImportError(
+            "LiteRT export needs an interpreter to check the file in. Run "
+            "`pip install ai-edge-litert`."
+        ) from error
+    return Interpreter
+
+
+def _configure(target: Any, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if not hasattr(target, name):
+            raise ValueError(f"`{name}` is not an option of `tf.lite.{type(target).__name__}`.")
+        if isinstance(value, dict):
+            _configure(getattr(target, name), value)
+        else:
+            setattr(target, name, value)
+
+
+def _calibration(dataset: Any, interpreter: Any, keys: list[str]) -> list[Batch]:
+    """The first batches of a representative dataset. Outside their range, the file clips."""
+    details = interpreter.get_signature_runner().get_input_details()
+    key_of = {entry["index"]: key for key, entry in details.items()}
+    order = [key_of[entry["index"]] for entry in interpreter.get_input_details()]
+
+    def batch(sample: Any) -> Batch:
+        if isinstance(sample, list):
+            sample = dict(zip(order, sample, strict=True))
+        named = sample[1] if isinstance(sample, tuple) else sample
+        return [np.asarray(named[key]) for key in keys]
+
+    samples = getattr(dataset, "input_gen", dataset)() if dataset else ()
+    return list(map(batch, itertools.islice(samples, _CALIBRATION_BATCHES)))
+
+
+def _runner(interpreter: Any, keys: list[str]) -> Callable[..., Tensors]:
+    """The file as a function of real numbers, also if it takes or returns quantised ones."""
+    runner = interpreter.get_signature_runner()
+    inputs, outputs = runner.get_input_details(), runner.get_output_details()
+
+    def quantised(key: str, x: tf.Tensor) -> np.ndarray:
+        (scale, zero), dtype = inputs[key]["quantization"], inputs[key]["dtype"]
+        if not scale:
+            return np.asarray(x.numpy(), dtype)
+        steps = np.round(x.numpy() / scale + zero)
+        return np.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+
+    def real(key: str, y: np.ndarray) -> np.ndarray:
+        scale, zero = outputs[key]["quantization"]
+        return (y.astype("float32") - zero) * scale if scale else y
+
+    def run(*flat: tf.Tensor) -> Tensors:
+        answers = runner(**{key: quantised(key, x) for key, x in zip(keys, flat, strict=True)})
+        return {key: real(key, y) for key, y in answers.items()}
+
+    return run

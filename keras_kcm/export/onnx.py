@@ -1,0 +1,71 @@
+"""Writes an ONNX file, and checks it in ONNX Runtime."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_kcm._adapters.agreement import require_agreement
+from keras_kcm._core.export_mode import exporting
+from keras_kcm._core.types import Tensors
+from keras_kcm.export.conversion import MISTRANSLATED, explained
+
+
+def write(
+    model: keras.Model,
+    serve: Any,
+    file: Path,
+    names: list[str] | None,
+    examples: Tensors,
+    opset_version: int | None = None,
+) -> None:
+    try:
+        import onnxruntime
+        import tf2onnx
+    except ImportError as error:
+        raise ImportError(
+            "ONNX export needs the converter, and the runtime to check the file in. Run "
+            "`pip install tf2onnx onnxruntime`."
+        ) from error
+    with explained("onnx", model, serve):
+        with exporting():
+            traced = serve.get_concrete_function()
+            proto, _ = tf2onnx.convert.from_function(
+                serve, serve.input_signature, opset_version, custom_rewriter=[_rewrite_erfc]
+            )
+        if names:
+            proto.metadata_props.add(key="class_names", value=json.dumps(names))
+        file.write_bytes(proto.SerializeToString())
+        session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+
+        def run(*inputs: tf.Tensor) -> Tensors:
+            pairs = zip(session.get_inputs(), inputs, strict=True)
+            outputs = session.run(None, {entry.name: _array(x) for entry, x in pairs})
+            named = zip((entry.name for entry in session.get_outputs()), outputs, strict=True)
+            if isinstance(traced.structured_outputs, Mapping):
+                return dict(named)
+            return tf.nest.pack_sequence_as(traced.structured_outputs, outputs)
+
+        require_agreement(model, traced, run, examples, remedy=MISTRANSLATED)
+
+
+def _array(x: tf.Tensor) -> np.ndarray:
+    array = np.asarray(x)
+    return np.vectorize(bytes.decode, [object])(array) if x.dtype == tf.string else array
+
+
+def _rewrite_erfc(graph: Any, nodes: list[Any]) -> list[Any]:
+    """Exact GELU uses erfc, which ONNX lacks. The converter applies this to loop bodies too."""
+    from tf2onnx.utils import map_onnx_to_numpy_type
+
+    for node in [node for node in nodes if node.type == "Erfc"]:
+        dtype = map_onnx_to_numpy_type(graph.get_dtype(node.input[0]))
+        one = graph.make_const(f"{node.name}/one", np.ones((), dtype))
+        erf = graph.make_node("Erf", [node.input[0]], op_name_scope=node.name)
+        node.type = "Sub"
+        graph.replace_inputs(node, [one.output[0], erf.output[0]])
+    return graph.get_nodes()
