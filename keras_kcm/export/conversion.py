@@ -11,8 +11,8 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._core.keras_internals import all_layers
 
 MISTRANSLATED = (
-    "The converter changes one of its operations, as ONNX's does with resizing by area. Replace "
-    'that layer, or export with `format="tf_saved_model"`.'
+    "The converter changes what a layer does; ONNX's does so for resizing by area and for a "
+    'stateful RNN. Replace that layer, or export with `format="tf_saved_model"`.'
 )
 
 

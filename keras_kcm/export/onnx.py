@@ -37,6 +37,7 @@ def write(
             proto, _ = tf2onnx.convert.from_function(
                 serve, serve.input_signature, opset_version, custom_rewriter=[_rewrite_erfc]
             )
+        _store_constants(proto.graph, traced)
         if names:
             proto.metadata_props.add(key="class_names", value=json.dumps(names))
         file.write_bytes(proto.SerializeToString())
@@ -45,12 +46,21 @@ def write(
         def run(*inputs: tf.Tensor) -> Tensors:
             pairs = zip(session.get_inputs(), inputs, strict=True)
             outputs = session.run(None, {entry.name: _array(x) for entry, x in pairs})
-            named = zip((entry.name for entry in session.get_outputs()), outputs, strict=True)
             if isinstance(traced.structured_outputs, Mapping):
-                return dict(named)
+                return dict(zip((y.name for y in session.get_outputs()), outputs, strict=True))
             return tf.nest.pack_sequence_as(traced.structured_outputs, outputs)
 
         require_agreement(model, traced, run, examples, remedy=MISTRANSLATED)
+
+
+def _store_constants(graph: Any, traced: Any) -> None:
+    """The converter makes inputs of the tensors that layers hold, such as `Normalization`'s mean."""
+    from onnx.numpy_helper import from_array
+
+    constants = {inner.name: value for value, inner in traced.graph.captures}
+    for entry in [entry for entry in graph.input if entry.name in constants]:
+        graph.initializer.append(from_array(np.asarray(constants[entry.name]), entry.name))
+        graph.input.remove(entry)
 
 
 def _array(x: tf.Tensor) -> np.ndarray:

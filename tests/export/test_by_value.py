@@ -180,7 +180,7 @@ def test_the_check_moves_no_state_in_the_model_or_the_export(tmp_path, format):
 
 def test_a_file_that_forgets_its_state_is_refused(tmp_path):
     model = chain(layers.SimpleRNN(2, stateful=True, unroll=True), shape=(2, 1), batch_size=2)
-    with pytest.raises((ValueError, RuntimeError), match="nothing was written"):
+    with pytest.raises(ValueError, match=DIFFERS):
         export(model, tmp_path, "onnx")
 
 
@@ -251,6 +251,19 @@ def test_exact_gelu_exports(tmp_path, format, chunk_size):
     np.testing.assert_allclose(run_file(path, x), model(x), atol=2e-6)
     if format == "onnx":
         assert (b"Loop" in path.read_bytes()) == bool(chunk_size)
+
+
+@pytest.mark.parametrize("format", FILES)
+def test_softplus_does_not_overflow(tmp_path, format):
+    path = export(chain(layers.Activation("softplus"), shape=(6,)), tmp_path, format)
+    x = np.float32([[-200, -3, 0, 0.5, 89, 1e4]])
+    np.testing.assert_allclose(run_file(path, x), np.logaddexp(0, x), rtol=1e-6, atol=1e-6)
+
+
+def test_a_layers_constants_are_no_inputs_of_an_onnx_file(tmp_path):
+    model = chain(layers.Normalization(mean=[1, 2, 3], variance=[4, 4, 4]))
+    answer = run_file(export(model, tmp_path, "onnx"), IMAGES)
+    np.testing.assert_allclose(answer, (IMAGES - [1, 2, 3]) / 2, atol=1e-6)
 
 
 @pytest.mark.parametrize("format", ["tf_saved_model", "reusable"])
