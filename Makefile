@@ -54,8 +54,7 @@ $(BIN)/pip:
 
 .venv-hub/.tools: pyproject.toml
 	$(PYTHON) -m venv .venv-hub
-	$(HUB)/pip install -q -e ".[hub,onnx]" ai-edge-litert hypothesis onnxruntime pandas pytest \
-		pytest-xdist
+	$(HUB)/pip install -q -e ".[hub,onnx]" ai-edge-litert hypothesis pandas pytest pytest-xdist
 	touch $@
 
 # A plain install beside the oldest versions must run, and replace none of them.

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_kcm._adapters.unwrap import network_of
 from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._runs import certificates
 from keras_kcm._runs.run_folder import RunFolder
@@ -46,7 +47,7 @@ def export(
         return
     if format == "reusable":
         with folder.blaming_its_model():
-            export_reusable(model, out, output_layer="features" if backbone else None)
+            export_reusable(model, out, output_layer=_features(model) if backbone else None)
         return
     if uint8:
         pixels = keras.Input(data["example_shape"], dtype="uint8", name="image")
@@ -56,3 +57,9 @@ def export(
         raise UsageError("ONNX export needs the converter. Run `pip install tf2onnx`.")
     with folder.blaming_its_model(RuntimeError):
         export_model(model, out, name, class_names=data["class_names"], verbose=False)
+
+
+def _features(model: keras.Model) -> str:
+    if (path := network_of(model).features()) is None:
+        raise UsageError("The model shows no layer before its head. Leave `backbone` out.")
+    return path

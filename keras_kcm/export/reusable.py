@@ -8,15 +8,14 @@ import tensorflow as tf
 
 from keras_kcm._adapters.agreement import require_agreement
 from keras_kcm._adapters.portable import for_a_cpu, serving_function, signature_runner
-from keras_kcm._adapters.signature import build_for, signature
+from keras_kcm._adapters.signature import as_predicted, build_for, signature
+from keras_kcm._adapters.unwrap import network_of, smoothing_layer
 from keras_kcm._core.export_mode import exporting
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.staging import staged
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.export.saved_model import annotate
-from keras_kcm.layers.kernel_convoluted import KernelConvoluted
 from keras_kcm.layers.reusable import Reusable
-from keras_kcm.layers.unwrap import smoothing_layer
 
 
 def export_reusable(
@@ -38,8 +37,8 @@ def export_reusable(
     Args:
         model: A built Keras model or layer.
         path: A local folder that is new, empty or holds an earlier export.
-        output_layer: The name or index of the layer to stop at, to leave out the head. For a `KCM`
-            it is a layer of the base, and its output is averaged over the same noise.
+        output_layer: The name, path or index of the layer to stop at, to leave out the head. For a
+            `KCM` it is a layer of the base, and its output is averaged over the same noise.
         input_signature: As in `keras.Model.export`. Default: the model's inputs.
         examples: A batch of inputs to compare the export on. Default: made-up ones.
 
@@ -55,6 +54,7 @@ def export_reusable(
         )
     if output_layer is not None:
         model = _without_head(model, output_layer, specs)
+    model = as_predicted(model)
     with staged(path) as scratch, for_a_cpu(model):
         with exporting():
             root = _interface(model, specs[0])
@@ -117,23 +117,15 @@ def _resources(model: keras.Layer) -> list[Any]:
 
 def _without_head(model: keras.Layer, output_layer: str | int, specs: list[Specs]) -> keras.Layer:
     smoothed = smoothing_layer(model)
-    base = model if smoothed is None else smoothed.layer
-    if not isinstance(base, (keras.Sequential, keras.Function)):
-        raise ValueError(
-            f"`output_layer` needs a Functional or Sequential model, got {type(base).__name__}. "
-            "Build the backbone as a model of its own, and export that."
-        )
-    key = "name" if isinstance(output_layer, str) else "index"
-    last = base.get_layer(**{key: output_layer})
-    if isinstance(base, keras.Sequential):
-        backbone = keras.Sequential(base.layers[: base.layers.index(last) + 1])
-    else:
-        backbone = keras.Model(base.input, last.output)
+    backbone = network_of(model).up_to(output_layer)
     if smoothed is None:
         return backbone
-    wrapper = KernelConvoluted(
-        **{**smoothed.get_config(), "layer": backbone, "noise": smoothed.noise}
-    )
+    try:
+        wrapper = smoothed.around(backbone)
+    except ValueError as error:
+        raise ValueError(
+            f"The noise comes after `output_layer`, at '{smoothed.at}'. Export `model.base`."
+        ) from error
     build_for(wrapper, specs)
     store: dict[str, Any] = {}
     smoothed.save_own_variables(store)

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_kcm._adapters.portable import for_a_cpu, serving_function
-from keras_kcm._adapters.signature import signature
+from keras_kcm._adapters.signature import as_predicted, signature
 from keras_kcm._core import arguments
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.export_mode import exporting
@@ -43,7 +43,8 @@ def export_model(
     model before moving it to `path`. A failed export leaves an earlier one whole, and nothing but
     an earlier export is replaced. The result serves on a CPU, and returns float32 for 16-bit
     outputs. LiteRT files use built-in operations only. LiteRT and ONNX files compute in float32,
-    also for a mixed-precision model.
+    also for a mixed-precision model. A KerasHub task keeps its preprocessor, except that those two
+    formats take a text task's token ids.
 
     Args:
         model: A built Keras model.
@@ -65,7 +66,9 @@ def export_model(
         RuntimeError: If LiteRT or ONNX cannot convert or run the model.
     """
     arguments.choice("format", format, FORMATS)
-    specs = signature(model, input_signature)
+    # Only TensorFlow has the operations of a tokenizer.
+    specs = signature(model, input_signature, text=format == "tf_saved_model")
+    model = as_predicted(model)
     if format != "tf_saved_model":
         _refuse_random(model, format)
     write, suffix = _WRITERS[format]
@@ -81,7 +84,7 @@ def export_model(
 
 def _refuse_random(model: keras.Model, format: str) -> None:
     for layer in all_layers(model):
-        smooths = isinstance(layer, KernelConvoluted) and layer.noise is not None
+        smooths = isinstance(layer, KernelConvoluted) and layer.inference_noise is not None
         if smooths and layer.inference == "random":
             raise UsageError(layer.random_export_error(format))
 

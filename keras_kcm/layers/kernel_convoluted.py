@@ -16,6 +16,7 @@ from keras_kcm._core.types import Config, Shapes, Specs, Tensors
 from keras_kcm.layers._draws import averaging, offsets, stacking
 from keras_kcm.layers._draws.placement import Placement, check_outputs, perturbed, restoring
 from keras_kcm.layers._draws.plan import SAME, Plan, Plans
+from keras_kcm.layers._draws.seeded import SeededLayer
 from keras_kcm.layers._network import inputs as input_forms
 from keras_kcm.layers._network import tf32
 from keras_kcm.layers._network.facts import Facts
@@ -23,7 +24,6 @@ from keras_kcm.layers._network.network import Network
 from keras_kcm.layers._network.preprocessor import has_preprocessor
 from keras_kcm.layers._network.rows import Rows
 from keras_kcm.layers.reusable import as_layer
-from keras_kcm.layers.seeded import SeededLayer
 from keras_kcm.noise import config as noise_config
 from keras_kcm.noise import sampling as schemes
 from keras_kcm.noise.base import Noise

@@ -10,7 +10,7 @@ from keras_kcm._core import arguments
 from keras_kcm._core.keras_internals import under_xla
 from keras_kcm._core.types import Config, Tensors
 from keras_kcm.layers._draws.pairing import Pairing, as_float
-from keras_kcm.layers.seeded import SeededLayer
+from keras_kcm.layers._draws.seeded import SeededLayer
 from keras_kcm.noise import beta
 from keras_kcm.noise.sampling import fold_in
 

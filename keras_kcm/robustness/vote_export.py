@@ -12,13 +12,13 @@ import tensorflow as tf
 from keras_kcm._adapters.agreement import require_agreement
 from keras_kcm._adapters.portable import for_a_cpu, load_on_cpu
 from keras_kcm._adapters.signature import signature
+from keras_kcm._adapters.unwrap import base_and_noise
 from keras_kcm._core import arguments
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.export_mode import exporting
 from keras_kcm._core.keras_internals import saved_root
 from keras_kcm._core.staging import staged
 from keras_kcm._core.types import Specs, Tensors
-from keras_kcm.layers.unwrap import base_and_noise
 from keras_kcm.robustness.radii import clopper_pearson, norm_name
 from keras_kcm.robustness.voting import ABSTAIN, Voter
 
@@ -69,8 +69,10 @@ def export_vote(
     flat = tf.nest.flatten(specs)
     if len(flat) != 1 or not flat[0].shape[1:].is_fully_defined():
         raise UsageError(
-            f"The vote takes one input of a known shape, but the model takes {flat}. Join several "
-            "into one, and state the shape in `input_signature`."
+            f"The vote takes one input, but the model takes {flat}. Join the "
+            "quantities into one, and hold any other input constant inside the model."
+            if len(flat) != 1
+            else f"The vote needs the shape of {flat[0]}. State that shape in `input_signature`."
         )
     rng = np.random.default_rng(0)
     probe = tf.nest.map_structure(lambda spec: rng.random((8, *spec.shape[1:]), "float32"), nested)

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._core.export_mode import is_exporting
 from keras_kcm._core.images import has_spatial_axes
 from keras_kcm._core.keras_internals import get_mask, with_mask
 from keras_kcm._core.types import Config, Specs, Tensors
@@ -111,7 +112,9 @@ class Placement:
 
     def check_rounding(self, inputs: Tensors, facts: Facts) -> None:
         flat = keras.tree.flatten(inputs)
-        for index, spread in enumerate(self._spreads if tf32.is_on() else ()):
+        for index, spread in enumerate(
+            self._spreads if tf32.is_on() and not is_exporting() else ()
+        ):
             if spread is not None and facts.uncentred[index] and (x := flat[index]) is not None:
                 padding = facts.padding[index]
                 tf32.check(x if padding is None else tf.where(padding.of(x), 0.0, x), spread)

@@ -77,7 +77,10 @@ class Network:
 
     def features(self) -> str | None:
         """The path of the layer before the head, if the graph shows one."""
-        return graph.before_the_head(self._graph) if graph.is_its_graph(self._graph) else None
+        if not graph.is_its_graph(self._graph):
+            return None
+        is_named = "features" in dict(graph.paths(self._graph))  # As in `kcm.applications`.
+        return "features" if is_named else graph.before_the_head(self._graph)
 
     def embeddings(self) -> list[str]:
         """The paths of the embeddings that the graph calls."""
