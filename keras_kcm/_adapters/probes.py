@@ -47,7 +47,7 @@ def made_up(
     Nothing tells which range a model is for, nor an id from a mask, except what it accepts.
     """
     lookups = [x.get_vocabulary() for x in all_layers(model) if hasattr(x, "get_vocabulary")]
-    known = [token for vocabulary in lookups for token in vocabulary[:100]]
+    known = [token for vocabulary in lookups for token in list(vocabulary)[:100]]
     choices = [_pools(spec.dtype, known) for spec in specs]
     narrow, wide = ([pools[end] for pools in choices] for end in (0, -1))
     has_free_axes = not all(spec.shape[1:].is_fully_defined() for spec in specs)
