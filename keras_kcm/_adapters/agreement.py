@@ -40,7 +40,7 @@ class Tolerance:
 
 FLOAT32 = Tolerance(1e-3, 1e-5, 0.04)
 HALF = Tolerance(0.05, 0.01, 0.25)
-QUANTISED = Tolerance(0.2, 0.03, 0.25)
+QUANTISED = Tolerance(0.5, 0.03, 0.25)
 
 
 def require_agreement(

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +49,12 @@ def serving_function(forward: Callable[..., Tensors], specs: list[Specs]) -> Any
 
 
 def load_on_cpu(folder: Path) -> Any:
-    with tf.device("CPU:0"):
-        return tf.saved_model.load(str(folder))
+    def load() -> Any:
+        with tf.device("CPU:0"):
+            return tf.saved_model.load(str(folder))
+
+    with ThreadPoolExecutor(1) as thread:  # Which is outside any strategy's scope.
+        return thread.submit(load).result()
 
 
 def signature_runner(folder: Path, traced: Any) -> Callable[..., Tensors]:

@@ -1,5 +1,6 @@
 """Writes a LiteRT file, and checks it in an interpreter."""
 
+import dataclasses
 import functools
 import itertools
 import zipfile
@@ -21,9 +22,10 @@ from keras_kcm.export.conversion import MISTRANSLATED, explained
 from keras_kcm.export.saved_model import archive
 
 _CALIBRATION_BATCHES = 12
+_QUANTISING = {"optimizations", "representative_dataset", "target_spec"}
+_QUANTISING |= {"inference_input_type", "inference_output_type"}
 _TOO_COARSE = (
-    "Quantisation may be too coarse for it: give a wider `representative_dataset`, or leave out "
-    "`optimizations`."
+    "Quantisation is too coarse for it. Scale its features alike, or leave out `optimizations`."
 )
 
 
@@ -40,23 +42,39 @@ def write(
         traced = serve.get_concrete_function()
         archive(model, serve).write_out(folder, verbose=False)
     _rewrite_softplus(Path(folder, "saved_model.pb"))
-    converter = tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=["serving_default"])
-    _configure(converter, options)
-    with explained("litert", model, serve):
-        file.write_bytes(converter.convert())
-        if names:
-            with zipfile.ZipFile(file, "a") as appended:
-                appended.writestr(zipfile.ZipInfo("labels.txt"), "\n".join(names) + "\n")
-        interpreter, keys = interpreter_class(model_content=file.read_bytes()), input_names(traced)
-        checks: dict[str, Any] = {"remedy": MISTRANSLATED}
-        if converter.optimizations:
-            is_half = list(converter.target_spec.supported_types) == [tf.float16]
-            checks = {
-                "remedy": _TOO_COARSE,
-                "tolerance": agreement.HALF if is_half else agreement.QUANTISED,
-                "calibration": _calibration(converter.representative_dataset, interpreter, keys),
-            }
+
+    def converter(options: dict[str, Any]) -> Any:
+        made = tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=["serving_default"])
+        _configure(made, options)
+        return made
+
+    def checked(content: bytes, remedy: str, tolerance: agreement.Tolerance) -> bytes:
+        interpreter, keys = interpreter_class(model_content=content), input_names(traced)
+        checks: dict[str, Any] = {"remedy": remedy, "tolerance": tolerance}
+        checks["calibration"] = _calibration(wanted.representative_dataset, interpreter, keys)
         agreement.require_agreement(model, traced, _runner(interpreter, keys), examples, **checks)
+        return content
+
+    wanted = plain = converter(options)
+    if wanted.optimizations:  # Its rounding would hide the converter's mistakes.
+        plain = converter({name: options[name] for name in options.keys() - _QUANTISING})
+    with explained("litert", model, serve):
+        content = checked(plain.convert(), MISTRANSLATED, agreement.FLOAT32)
+        if wanted is not plain:
+            content = checked(wanted.convert(), _TOO_COARSE, _tolerance(wanted, examples))
+    file.write_bytes(content)
+    if names:
+        with zipfile.ZipFile(file, "a") as appended:
+            appended.writestr(zipfile.ZipInfo("labels.txt"), "\n".join(names) + "\n")
+
+
+def _tolerance(converter: Any, examples: Tensors) -> agreement.Tolerance:
+    if list(converter.target_spec.supported_types) == [tf.float16]:
+        return agreement.HALF
+    if examples is None and not converter.representative_dataset:
+        # A trained network's answers to made-up inputs vary less, and are rounded as much.
+        return dataclasses.replace(agreement.QUANTISED, of_spread=0.9)
+    return agreement.QUANTISED
 
 
 def _interpreter_class() -> Any:

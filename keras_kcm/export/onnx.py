@@ -54,7 +54,7 @@ def write(
 
 
 def _store_constants(graph: Any, traced: Any) -> None:
-    """The converter makes inputs of the tensors that layers hold, such as `Normalization`'s mean."""
+    """The converter makes inputs of the tensors that layers hold, as `Normalization` does."""
     from onnx.numpy_helper import from_array
 
     constants = {inner.name: value for value, inner in traced.graph.captures}

@@ -178,6 +178,12 @@ def test_the_check_moves_no_state_in_the_model_or_the_export(tmp_path, format):
             np.testing.assert_allclose(kcm.layers.Reusable(path)(x), model(x), atol=1e-6)
 
 
+@pytest.mark.parametrize("format", ["tf_saved_model", "reusable", "vote"])
+def test_the_check_runs_inside_a_strategys_scope(tmp_path, mirrored, format):
+    with mirrored.scope():
+        assert export(kcm.KCM(chain(layers.Dense(2), shape=(3,)), 0.1), tmp_path, format).exists()
+
+
 def test_a_file_that_forgets_its_state_is_refused(tmp_path):
     model = chain(layers.SimpleRNN(2, stateful=True, unroll=True), shape=(2, 1), batch_size=2)
     with pytest.raises(ValueError, match=DIFFERS):
@@ -204,7 +210,7 @@ def calibrated(images, kind):
     ],
     ids=["weights", "float16", "int8", "uint8", "float32"],
 )
-def test_quantisation_is_allowed_its_rounding_and_no_more(tmp_path, options):
+def test_quantisation_is_allowed_and_hides_no_mistake_of_the_converter(tmp_path, options):
     def model(wrong):
         steps = [layers.Rescaling(1.0, 2.5), layers.Flatten(), layers.Dense(32, "relu")]
         return chain(Miscompiled(wrong), *steps, layers.Dense(5))
@@ -212,8 +218,20 @@ def test_quantisation_is_allowed_its_rounding_and_no_more(tmp_path, options):
     path = export(model(tf.identity), tmp_path, "litert", **options)
     kinds = {entry["dtype"] for entry in Interpreter(str(path)).get_tensor_details()}
     assert kinds & {np.int8, np.float16}
-    with pytest.raises(ValueError, match=f"{DIFFERS}.*`optimizations`"):
-        export(model(mirror), tmp_path, "litert", **options)
+    with pytest.raises(ValueError, match=f"{DIFFERS}.*The converter changes"):
+        export(model(lambda x: 1.01 * x), tmp_path, "litert", **options)
+
+
+@pytest.mark.parametrize("calibrates", [False, True])
+def test_quantisation_that_loses_the_answer_is_refused(tmp_path, calibrates):
+    # One scale serves all features, so beside the first the others round to 0.
+    model = chain(layers.Rescaling([1e4] + [1] * 63), layers.Lambda(abs), shape=(64,))
+    model.add(layers.Dense(32))
+    model.weights[0].assign(model.weights[0] * (np.arange(64) > 0)[:, None])
+    x = np.random.default_rng(0).random((20, 64), np.float32)
+    with pytest.raises(ValueError, match=f"{DIFFERS}.*leave out `optimizations`"):
+        export(model, tmp_path, "litert", **calibrated(x, tf.int8) if calibrates else QUANTISED)
+    np.testing.assert_allclose(run_file(export(model, tmp_path, "litert"), x), model(x), atol=1e-4)
 
 
 @pytest.mark.parametrize("named", [False, True])
@@ -296,3 +314,11 @@ def test_a_pretrained_transformer_answers_in_onnx_from_token_ids(tmp_path):
     session = onnxruntime.InferenceSession(export(kcm.KCM(backbone, None), tmp_path, "onnx"))
     for name, expected in backbone(x).items():
         np.testing.assert_allclose(session.run([name], x)[0], expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, QUANTISED], ids=["float32", "quantised"])
+def test_a_pretrained_convnet_is_not_refused(tmp_path, options):
+    hub = pytest.importorskip("keras_hub")
+    backbone = hub.models.Backbone.from_preset("hf://timm/resnet18.a1_in1k")
+    assert export(backbone, tmp_path, "litert", **options).exists()

@@ -38,7 +38,7 @@ def test_every_exported_graph_is_traced_in_the_mode(tmp_path, format):
     model = keras.Sequential([keras.Input((2,)), Asking(), layers.Dense(2)])
     seen.clear()
     export(model, tmp_path, format, **{"noise": 0.1} if format == "vote" else {})
-    assert seen == {True} or (format == "vote" and True in seen)  # It also analyses the base.
+    assert seen == ({False, True} if format == "vote" else {True})  # It also analyses the base.
 
 
 @pytest.fixture
@@ -51,7 +51,9 @@ def beside_a_gpu(monkeypatch):
     return monkeypatch
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "vote"])
+@pytest.mark.parametrize(
+    "format", ["onnx", *(pytest.param(f, marks=pytest.mark.slow) for f in [*FORMATS[:3], "vote"])]
+)
 def test_a_recurrent_model_exported_beside_a_gpu_serves_on_a_cpu(tmp_path, beside_a_gpu, format):
     steps = [layers.GRU(2, return_sequences=True, use_cudnn=True)] * (format != "vote")
     steps += [layers.Bidirectional(layers.LSTM(2)), layers.Dense(2)]
