@@ -1,9 +1,8 @@
-"""As noise and budget go to 0, every entry point gives the base's own answer, or a remedy that does.
+"""As noise and budget go to 0, each entry point gives the base's answer, or a remedy that does.
 
 `REFUSED` lists the remedies that each base needs, so that none is refused that need not be.
 """
 
-import contextlib
 from dataclasses import replace
 
 import keras
@@ -27,19 +26,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def wrapped(base):
     noise = keras.tree.map_structure(lambda on: NOISE if on is not False else None, base.noisy)
-    return kcm.KCM(base.model, base.noise(noise), inference_samples=3, at=base.at)
+    return kcm.KCM(base.model, base.noise(noise), at=base.at)
 
 
 def additive(base):
     return wrapped(replace(base, noise=lambda scale: scale))
-
-
-@contextlib.contextmanager
-def state_kept(model):
-    before = [variable.numpy() for variable in model.variables]
-    yield
-    for variable, value in zip(model.variables, before, strict=True):
-        variable.assign(value)
 
 
 def own_answer(base, x=None, model=None):
@@ -47,8 +38,7 @@ def own_answer(base, x=None, model=None):
     x = base.x if x is None else x
     if hasattr(base.model, "preprocessor"):
         x = base.model.preprocessor(x)
-    with state_kept(base.model):
-        outputs = (model or base.model)(keras.tree.map_structure(tf.constant, x))
+    outputs = (model or base.model)(keras.tree.map_structure(tf.constant, x))
     return [np.float32(y) for y in keras.tree.flatten(outputs)]
 
 
@@ -79,10 +69,10 @@ def served(base, path):
 
 
 def exported(base, tolerance, folder, format, **options):
-    expected, model, path = own_answer(base), wrapped(base), folder / FILES[format]
-    with state_kept(base.model):
-        model(base.x)
+    model, path = wrapped(base), folder / FILES[format]
+    model(base.x)
     model.export(path, format, verbose=False, **options)
+    expected = own_answer(base)  # From the state and the seeds that were exported.
     if format == "litert":
         run = Interpreter(str(path)).get_signature_runner()
         specs = {name: entry["dtype"] for name, entry in run.get_input_details().items()}
@@ -96,28 +86,25 @@ def exported(base, tolerance, folder, format, **options):
     assert_close(found, expected, tolerance)
 
 
-def reused(base, tolerance, folder, output_layer=None):
-    expected, model = own_answer(base), wrapped(base)
-    with state_kept(base.model):
-        model(base.x)
-    if output_layer is not None and hasattr(base.model, "inputs"):
-        output_layer = base.model.layers[-2].name if len(base.model.layers) > 2 else -1
-        output_layer = output_layer if base.at is None else -1
-        inputs = (
-            base.model.inputs[0] if isinstance(base.model, keras.Sequential) else base.model.input
-        )
-        last = base.model.get_layer(**{"index" if output_layer == -1 else "name": output_layer})
-        expected = own_answer(base, model=up_to(base.model, inputs, last))
-    kcm.export_reusable(model, folder / "reusable", output_layer=output_layer)
-    assert_close(kcm.layers.Reusable(folder / "reusable")(base.x), expected, tolerance)
+def reused(base, tolerance, folder, without_head=False):
+    model, index, part = wrapped(base), None, base.model
+    model(base.x)
+    if without_head:
+        steps = base.model.layers
+        index = len(steps) - (2 if len(steps) > 2 and not base.at else 1)
+    kcm.export_reusable(model, folder / "reusable", output_layer=index)
+    if without_head:
+        part = up_to(base.model, steps[index])
+    found = kcm.layers.Reusable(folder / "reusable")(base.x)
+    assert_close(found, own_answer(base, model=part), tolerance)
 
 
-def up_to(model, inputs, last):
+def up_to(model, last):
     if isinstance(model, keras.Sequential):
         return keras.Sequential(model.layers[: model.layers.index(last) + 1])
-    if not isinstance(last, keras.Model):
-        return keras.Model(inputs, last.output)
-    return keras.Model(inputs, last(inputs))
+    return keras.Model(
+        model.input, last(model.input) if isinstance(last, keras.Model) else last.output
+    )
 
 
 def own_classes(base, outputs):
@@ -128,10 +115,19 @@ def own_classes(base, outputs):
     return classes, {"output": output, "from_logits": True if y.shape[1] == 1 else None}
 
 
+def is_random(base):
+    return not np.array_equal(own_answer(base)[0], own_answer(base)[0])
+
+
 def attacked(base, tolerance, folder):
     expected = own_answer(base)
     (classes, options), model = own_classes(base, expected), wrapped(base)
-    assert robustness.accuracy(model, base.x, classes, **options) == 1
+    accuracy = robustness.accuracy(model, base.x, classes, **options)
+    if is_random(base):  # It has no one answer, so only the budget can be checked.
+        moved = robustness.pgd(model, base.x, classes, 1e-6, **options)
+        assert 0 < np.abs(moved - base.x).max() <= 1e-6
+        return
+    assert accuracy == 1
     for attack in robustness.fgsm, robustness.pgd:
         moved = attack(model, base.x, classes, 1e-6, seed=0, **options)
         moved = keras.tree.map_structure(np.asarray, moved)
@@ -152,13 +148,19 @@ def certified(base, tolerance, folder, batch_size=None, **options):
     classes, chosen = classes_of_votes(base, batch_size)
     options |= chosen | {"num_samples": 20, "batch_size": batch_size, "seed": 0}
     found = robustness.certify(additive(base), base.x, selection_samples=3, **options)
-    np.testing.assert_array_equal(found.labels, classes)
+    if not is_random(base):
+        np.testing.assert_array_equal(found.labels, classes)
+        return
+    # The share of the chosen class is the base's own, within five standard errors of both.
+    share = np.mean([own_classes(base, own_answer(base))[0] for _ in range(100)], 0)
+    found = robustness.certify(additive(base), base.x, **options | {"num_samples": 400})
+    lead = np.abs(found.votes / 400 - 0.5)
+    np.testing.assert_allclose(lead, np.abs(share - 0.5), atol=5 * np.sqrt(0.25 / 100 + 0.25 / 400))
 
 
 def voted(base, tolerance, folder, batch_size=None, **options):
     (classes, chosen), model = classes_of_votes(base, batch_size), additive(base)
-    with state_kept(base.model):
-        model(base.x)
+    model(base.x)
     options |= chosen | {"selection_samples": 3, "batch_size": batch_size, "verbose": False}
     robustness.export_vote(model, folder / "vote", 20, **options)
     np.testing.assert_array_equal(served(base, folder / "vote")["label"], classes)
@@ -167,7 +169,7 @@ def voted(base, tolerance, folder, batch_size=None, **options):
 ENTRY_POINTS = {
     **{name: (exported, {"format": name}) for name in FILES},
     "reusable": (reused, {}),
-    "backbone": (reused, {"output_layer": -1}),
+    "backbone": (reused, {"without_head": True}),
     "attack": (attacked, {}),
     "certify": (certified, {}),
     "vote": (voted, {}),
@@ -178,8 +180,7 @@ def remedies_needed(name, entry_point, folder):
     base, (run, options), needed = ZOO[name].make(), ENTRY_POINTS[entry_point], []
     base.x = keras.tree.map_structure(lambda x: np.asarray(x)[:BATCH], base.x)
     if not base.model.built:
-        with state_kept(base.model):
-            base.model(base.x)
+        base.model(base.x)
     while True:
         try:
             run(base, ZOO[name].tolerance, folder, **options)
