@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_kcm._adapters import logits
 from keras_kcm._adapters.examples import Examples
-from keras_kcm._adapters.unwrap import base_and_noise, network_of, smoothing_layer
+from keras_kcm._adapters.unwrap import base_and_noise, needing_a_graph, network_of, smoothing_layer
 from keras_kcm._core.graphs import compiled, operation_types
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.layers._network.facts import Facts
@@ -65,17 +65,12 @@ class Predictor:
         self.spec = tf.TensorSpec((None, self.examples.rows.shape[1]), self.dtype)
         self.network, self._under_noise = network_of(model), under_noise
         self._facts: Facts | None = None
-        try:
+        shapes = [(None, *shape) for shape in self.examples.shapes]
+        self._input_specs = self.examples.nest([tf.TensorSpec(s, self.dtype) for s in shapes])
+        with needing_a_graph(model, self._input_specs):
             self._forward = compiled(
                 lambda rows: self._evaluate(self.examples.split(rows)), self.spec
             )
-        except (AttributeError, NotImplementedError, TypeError) as error:
-            if self.facts.is_traced:
-                raise
-            raise ValueError(
-                f"'{self.network.name}' runs only eagerly, and this needs a graph. Write its "
-                "`call` with `keras.ops`, and a branch on a tensor with `keras.ops.cond`."
-            ) from error
         self.require_batches_of(len(self.examples))
 
     def require_batches_of(self, size: int | None) -> None:
@@ -96,9 +91,8 @@ class Predictor:
     def facts(self) -> Facts:
         """Their lists are in the order in which the network declares its inputs."""
         if self._facts is None:
-            specs = [keras.KerasTensor((None, *s), self.dtype.name) for s in self.examples.shapes]
-            noisy = [self._under_noise] * len(specs)
-            self._facts = self.network.facts(self.examples.nest(specs), noisy=noisy)
+            noisy = [self._under_noise] * len(self.examples.shapes)
+            self._facts = self.network.facts(self._input_specs, noisy=noisy)
         return self._facts
 
     @property

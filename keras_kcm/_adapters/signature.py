@@ -1,6 +1,7 @@
 """The signature of a model's inputs."""
 
 import itertools
+from collections import OrderedDict
 
 import keras
 import tensorflow as tf
@@ -15,7 +16,9 @@ _UNNAMED = "unnamed"
 
 
 def as_predicted(model: keras.Layer) -> keras.Layer:
-    """A layer whose call is the model's `predict`: a KerasHub task with its preprocessor."""
+    """A layer whose call on plain dicts is the model's `predict`, with any preprocessor."""
+    if isinstance(model, keras.Function) and isinstance(model.input, OrderedDict):
+        return network_of(model).function
     return Preprocessed(model, model) if has_preprocessor(model) else model
 
 

@@ -1,7 +1,11 @@
-"""Finds the smoothing layer of a model without importing the model's class."""
+"""Finds a model's smoothing layer and its network, without importing the model's class."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+from keras_kcm._core.errors import UsageError
+from keras_kcm._core.types import Specs
 from keras_kcm.layers._network.network import Network
 from keras_kcm.layers.kernel_convoluted import KernelConvoluted
 
@@ -16,6 +20,20 @@ def network_of(model: Any) -> Network:
     """What is known of a model or function. That of a `KCM` is what it knows of its base."""
     layer = smoothing_layer(model)
     return layer.network if layer is not None and not _has_its_own_call(model) else Network(model)
+
+
+@contextlib.contextmanager
+def needing_a_graph(model: Any, inputs: Specs) -> Iterator[None]:
+    """Explains the error of a model that cannot be traced."""
+    try:
+        yield
+    except (AttributeError, NotImplementedError, TypeError) as error:
+        if (network := network_of(model)).facts(inputs).is_traced:
+            raise
+        raise UsageError(
+            f"'{network.name}' runs only eagerly, and this needs a graph. Write its `call` with "
+            "`keras.ops`, and a branch on a tensor with `keras.ops.cond`."
+        ) from error
 
 
 def _has_its_own_call(model: Any) -> bool:

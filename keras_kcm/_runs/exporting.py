@@ -53,8 +53,8 @@ def export(
         pixels = keras.Input(data["example_shape"], dtype="uint8", name="image")
         model = keras.Model(pixels, model(keras.layers.Rescaling(1 / 255)(pixels)))
     name = "tf_saved_model" if format == "saved-model" else format
-    if format == "onnx" and importlib.util.find_spec("tf2onnx") is None:
-        raise UsageError("ONNX export needs the converter. Run `pip install tf2onnx`.")
+    if format == "onnx" and not all(map(importlib.util.find_spec, ("tf2onnx", "onnxruntime"))):
+        raise UsageError("ONNX export needs two packages. Run `pip install tf2onnx onnxruntime`.")
     with folder.blaming_its_model(RuntimeError):
         export_model(model, out, name, class_names=data["class_names"], verbose=False)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_kcm._adapters.agreement import require_agreement
 from keras_kcm._adapters.portable import for_a_cpu, serving_function, signature_runner
 from keras_kcm._adapters.signature import as_predicted, build_for, signature
-from keras_kcm._adapters.unwrap import network_of, smoothing_layer
+from keras_kcm._adapters.unwrap import needing_a_graph, network_of, smoothing_layer
 from keras_kcm._core.export_mode import exporting
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.staging import staged
@@ -56,7 +56,7 @@ def export_reusable(
         model = _without_head(model, output_layer, specs)
     model = as_predicted(model)
     with staged(path) as scratch, for_a_cpu(model):
-        with exporting():
+        with exporting(), needing_a_graph(model, specs[0]):
             root = _interface(model, specs[0])
             serve = serving_function(lambda inputs: root.__call__(inputs, False), specs)
             traced = serve.get_concrete_function()

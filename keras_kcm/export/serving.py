@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_kcm._adapters.portable import for_a_cpu, serving_function
 from keras_kcm._adapters.signature import as_predicted, signature
+from keras_kcm._adapters.unwrap import needing_a_graph
 from keras_kcm._core import arguments
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.export_mode import exporting
@@ -75,6 +76,8 @@ def export_model(
     serve = serving_function(lambda *inputs: model(*inputs, training=False), specs)
     # LiteRT and ONNX Runtime lack CPU kernels for mixed precision.
     with for_a_cpu(model, float32=format != "tf_saved_model"):
+        with exporting(), needing_a_graph(model, specs[0]):
+            serve.get_concrete_function()
         names = None if class_names is None else _checked_names(class_names, serve)
         with staged(path, suffix) as scratch:
             write(model, serve, scratch, names, examples, **options)
@@ -91,8 +94,7 @@ def _refuse_random(model: keras.Model, format: str) -> None:
 
 def _checked_names(class_names: Sequence[str], serve: Any) -> list[str]:
     names = [str(name) for name in class_names]
-    with exporting():
-        outputs = tf.nest.flatten(serve.get_concrete_function().structured_outputs)
+    outputs = tf.nest.flatten(serve.get_concrete_function().structured_outputs)
     shapes = [output.shape for output in outputs]
     if isinstance(class_names, str) or len(names) not in [max(s[-1] or 0, 2) for s in shapes]:
         raise ValueError(f"Got {len(names)} `class_names` for outputs of shape {shapes}.")

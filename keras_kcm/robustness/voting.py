@@ -40,7 +40,6 @@ class Voter:
         output: str | int | None,
     ) -> None:
         _, noise = base_and_input_noise(model, noise)
-        self.smoothing = Smoothing.of(noise, norm)
         self.predictor = Predictor(model, x, output, from_logits, under_noise=True)
         examples = self.predictor.examples
         if len(examples.shapes) > 1:
@@ -48,6 +47,7 @@ class Voter:
                 "A certificate covers one input array. Join the quantities into one, and hold any "
                 "other input constant inside the model."
             )
+        self.smoothing = Smoothing.of(noise, norm)
         self.predictor.require_quantities()
         self.predictor.require_batches_of(None)
         self._scales = examples.per_feature([self.smoothing.scales], "noise")

@@ -66,7 +66,7 @@ def test_quick_with_views_serves_the_mean_of_six_and_certifies_its_base(tmp_path
     assert run("train", *options, "--out", tmp_path) == 0
     model, test = keras.saving.load_model(tmp_path / "model.keras"), sources.load("digits").test
     views = kcm.noise.Flip(), kcm.noise.Shift(1)
-    assert (model.noise, model.mixup) == (kcm.noise.Compose(*views, 0.05), None)
+    assert (model.inference_noise, model.mixup) == (kcm.noise.Compose(*views, 0.05), None)
     accuracy = np.mean(np.argmax(model(test.x), 1) == test.y)
     assert read(tmp_path / "result.json")["test_accuracy"] == pytest.approx(accuracy)
     assert accuracy > 0.6

@@ -4,7 +4,6 @@ import sys
 
 import keras
 import numpy as np
-import onnxruntime
 import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
@@ -12,7 +11,6 @@ from keras import layers, ops
 
 import keras_kcm as kcm
 from tests.export.models import FILES, FORMATS, IMAGES, export, network, run_file
-from tests.models.zoo import BATCH, ZOO
 
 DIFFERS = "differs from the model.*nothing was written"
 QUANTISED = {"optimizations": [tf.lite.Optimize.DEFAULT]}
@@ -292,33 +290,3 @@ def test_a_signature_returns_float32_for_16_bits(tmp_path, format, policy):
     (answer,) = loaded.signatures["serving_default"](tf.constant(IMAGES)).values()
     assert answer.dtype == tf.float32 != model(IMAGES).dtype
     np.testing.assert_allclose(answer, np.float32(model(IMAGES)), atol=0.02)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", [n for n in ZOO if "graph" in ZOO[n].modes and "hub" not in n])
-def test_no_base_of_the_zoo_is_refused_as_a_saved_model(tmp_path, name):
-    base = ZOO[name].make()
-    if not base.model.built:
-        base.model(base.x[:BATCH])
-    assert export(base.model, tmp_path, "tf_saved_model").exists()
-
-
-@pytest.mark.slow
-def test_a_pretrained_transformer_answers_in_onnx_from_token_ids(tmp_path):
-    hub = pytest.importorskip("keras_hub")
-    preset = "hf://sentence-transformers/all-MiniLM-L6-v2"
-    backbone = hub.models.Backbone.from_preset(preset)
-    ids = np.int32([[101, 7592, 2088, 102, 0], [101, 1996, 4937, 2938, 102]])
-    x = {"token_ids": ids, "segment_ids": 0 * ids, "padding_mask": np.sign(ids)}
-    session = onnxruntime.InferenceSession(export(kcm.KCM(backbone, None), tmp_path, "onnx"))
-    for name, expected in backbone(x).items():
-        np.testing.assert_allclose(session.run([name], x)[0], expected, atol=1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, QUANTISED], ids=["float32", "quantised"])
-def test_a_pretrained_convnet_is_not_refused(tmp_path, options):
-    hub = pytest.importorskip("keras_hub")
-    backbone = hub.models.Backbone.from_preset("hf://timm/resnet18.a1_in1k")
-    assert export(backbone, tmp_path, "litert", **options).exists()

@@ -75,6 +75,12 @@ def test_the_bare_task_is_served_attacked_and_certified_on_raw_pixels(resnet, tm
     assert not np.any(resnet.predict(moved, verbose=0).argmax(1) == classes)
 
 
+def test_its_quantised_backbone_passes_the_check(resnet, tmp_path):
+    options = {"optimizations": [tf.lite.Optimize.DEFAULT], "verbose": False}
+    kcm.export_model(resnet.backbone, tmp_path / "model.tflite", "litert", **options)
+    assert (tmp_path / "model.tflite").stat().st_size < 1.2 * resnet.backbone.count_params()
+
+
 def test_dinov2_is_cut_inside_its_backbone_and_reaches_onnx(tmp_path):
     backbone = hub.models.Backbone.from_preset(
         "hf://facebook/dinov2-small", image_shape=(56, 56, 3)

@@ -98,6 +98,27 @@ def test_a_bases_own_step_is_refused_where_it_would_be_skipped(method, use):
         getattr(model, use)(*([x] if use == "predict" else [x, y]), verbose=0)
 
 
+def test_a_train_step_that_follows_the_advice_gets_fresh_noise():
+    class Stepping(keras.Model):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def call(self, x):
+            return self.inner(x)
+
+        def train_step(self, x):
+            return {"first": self.inner(x[0], training=True)[0, 0]}
+
+    refused = kcm.KCM(Stepping(layers.Dense(1)), 0.1)
+    refused.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="with `training=True`"):
+        refused.fit(*table(), verbose=0)
+    model = Stepping(kcm.layers.KernelConvoluted(layers.Identity(), 1.0))
+    model.compile("sgd")
+    assert len({float(model.train_on_batch(np.ones((1, 1)))) for _ in range(3)}) == 3
+
+
 def test_a_nested_model_does_not_drop_its_mixup():
     inner = kcm.KCM(dense_net(), 0.1, mixup=1.0)
 

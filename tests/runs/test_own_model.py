@@ -142,6 +142,20 @@ def test_a_model_that_rescales_is_asked_for_its_pixels(tmp_path, monkeypatch, ca
     assert "input is uint8" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("pixel_max", [1, 255])
+def test_the_backbone_of_an_own_model_ends_before_its_head(pixel_max, tmp_path, monkeypatch):
+    Epochs(monkeypatch)
+    body = [keras.layers.Flatten(), keras.layers.Dense(5, "tanh"), keras.layers.Dropout(0.5)]
+    head = [keras.layers.Dense(10), keras.layers.Softmax()]
+    keras.Sequential([keras.Input((8, 8, 1)), *body, *head]).save(tmp_path / "own.keras")
+    options = ["--rule", "erm", "--epochs", 1, "--keep-weights", "--pixel-max", pixel_max]
+    assert run("train", "--model", tmp_path / "own.keras", *options, "--out", tmp_path / "a") == 0
+    assert run("export", tmp_path / "a", "--format", "reusable", "--backbone") == 0
+    x = np.random.default_rng(0).random((3, 8, 8, 1), np.float32) / pixel_max
+    features = kcm.layers.Reusable(tmp_path / "a/reusable")(x)
+    np.testing.assert_allclose(features, body[1](body[0](pixel_max * x)), atol=1e-5)
+
+
 class Subclassed(keras.Model):
     activation, rate = staticmethod(keras.ops.relu), 0.1
 

@@ -61,7 +61,8 @@ def test_views_are_served_and_not_trained_with(given):
     served, scope = recipe.build_model(*arguments, for_training=False), {"kcm": kcm}
     exec(python_line(served), {"base": served.base}, scope)
     for model in (served, scope["model"]):
-        assert model.noise == kcm.noise.Compose(kcm.noise.Flip(), kcm.noise.Shift(1), additive)
+        views = kcm.noise.Compose(kcm.noise.Flip(), kcm.noise.Shift(1), additive)
+        assert (model.noise, model.inference_noise) == (additive, views)
         assert model.smoothed.inference_samples == 6
 
 

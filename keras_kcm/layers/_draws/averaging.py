@@ -116,7 +116,8 @@ def average(
     for index, sums in tracked_sums.items():
         first = results[index]
         mean, *logs = _means(sums, free.start, all_sums[index], free.start + free.count)
-        # A logit that is masked with the least float would overflow the sum.
+        # A logit that is masked with the least float overflows the sum, and ONNX makes that NaN.
+        mean = tf.clip_by_value(mean, mean.dtype.min, mean.dtype.max)
         mean = tf.where(tf.abs(_widen(first)) > 1e-8 * mean.dtype.max, _widen(first), mean)
         mean.set_shape(first.shape)
         mean = tf.cast(mean, first.dtype) if first.dtype.is_floating else mean
@@ -174,7 +175,9 @@ def _detached(sums: Sums) -> Sums:
 def _add(left: Sums, right: Sums) -> Sums:
     def add(a: list[tf.Tensor], b: list[tf.Tensor]) -> list[tf.Tensor]:
         logs = zip(a[1:], b[1:], strict=True)
-        return [a[0] + b[0], *(probabilities.log_sum(tf.stack(pair), (0,))[0] for pair in logs)]
+        # TensorFlow would fuse a plain sum into a Dense layer before it, and may lack that kernel.
+        total = tf.reduce_sum(tf.stack([a[0], b[0]]), 0)
+        return [total, *(probabilities.log_sum(tf.stack(pair), (0,))[0] for pair in logs)]
 
     return {index: add(sums, right[index]) for index, sums in left.items()} if right else left
 

@@ -58,10 +58,11 @@ class Placement:
     ) -> None:
         self.network, self.noises, self.specs, self.dtype = network, noises, specs, dtype
         self.is_cut, self.prefix = is_cut, prefix
-        self.parts = [part for noise in noises if noise for part in noise.parts]
-        self._is_noisy = [bool(n) and any(p.additive for p in n.parts) for n in noises]
+        each = [noise.parts if noise else () for noise in noises]
+        self.parts = [part for own in each for part in own]
+        self._is_noisy = [any(part.additive for part in own) for own in each]
         for index, spec in enumerate(keras.tree.flatten(specs)):
-            for part in noises[index].parts if noises[index] else ():
+            for part in each[index]:
                 self._check(part, index, spec)
         if network.declared is not None:
             check_outputs(self.parts, network.function.outputs)
@@ -181,8 +182,11 @@ class Placement:
                     own = stored[offsets.key(self.prefix, index, position)]
                     yield part, own.draws(part.draw_shape(example_shape))
                 else:
-                    own = {"seed": sampling.fold_in(seed, stream + 1), "dtype": self.dtype}
-                    yield part, sampling.make_draws(noise=part, shape=shape, **own, **options)
+                    fresh: Config = {
+                        "seed": sampling.fold_in(seed, stream + 1),
+                        "dtype": self.dtype,
+                    }
+                    yield part, sampling.make_draws(noise=part, shape=shape, **fresh, **options)
 
         flat = keras.tree.flatten(inputs)
         return list(map(list, map(draws, range(len(flat)), self.noises, flat)))

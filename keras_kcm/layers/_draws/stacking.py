@@ -30,7 +30,8 @@ def perturb(
         return with_mask(_repeat(x, count), mask)
     rows, *example_shape = keras.ops.shape(x)
     batch = count * rows if isinstance(rows, int) or 0 in x.shape[1:] else -1
-    stacked = x  # It broadcasts to `(count, rows, *example_shape)`.
+    # It broadcasts to `(count, rows, *example_shape)`. Converters mistake a lower rank.
+    stacked = unmoved = tf.reshape(x, [1, rows, *example_shape])
     for noise, draws in sources:
         drawn = draws(start, count)
         if noise.additive:
@@ -40,7 +41,8 @@ def perturb(
             continue
         if padding is not None or mask is not None:
             raise ValueError(f"{noise!r} would move a masked input's padding. Use additive noise.")
-        images = _repeat(x, count) if stacked is x else tf.reshape(stacked, [batch, *example_shape])
+        is_first = stacked is unmoved
+        images = _repeat(x, count) if is_first else tf.reshape(stacked, [batch, *example_shape])
         size = drawn.shape[-1]
         drawn = tf.reshape(tf.broadcast_to(drawn, [count, rows, size]), [-1, size])
         stacked = tf.reshape(noise.apply(images, drawn), [count, rows, *example_shape])

@@ -136,7 +136,7 @@ class Network:
     def _specs(self, inputs: Tensors) -> Iterator[Specs]:
         """From the most telling: any batch size, and floats for whatever may be a quantity."""
         flat, declared = keras.tree.flatten(inputs), keras.tree.flatten(self.declared)
-        given = [x if x is None else tf.as_dtype(x.dtype).name for x in flat]
+        given = ["" if x is None else tf.as_dtype(x.dtype).name for x in flat]
         floats = [name if name in ("string", "bool", "float64") else "float32" for name in given]
         options = [floats, given] if floats != given else [floats]
         if self.declared is not None:

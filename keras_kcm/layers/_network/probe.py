@@ -41,7 +41,7 @@ def from_trials(
     def discrete(index: int, x: Tensors) -> np.ndarray:
         if not isinstance(x, tf.Tensor) or not x.dtype.is_floating:
             return np.array(not facts.is_quantity(x))
-        columns = np.eye(x.shape[1]) if len(x.shape) == 2 else np.ones(1)
+        columns = list(np.eye(x.shape[1] if len(x.shape) == 2 else 1))
         return some_columns(np.array([is_index(index, where) for where in columns]), False)
 
     return facts.Facts(

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_kcm._core import graphs
 from keras_kcm._core.types import Tensors
+from keras_kcm.layers._network.inputs import with_plain_dicts
 
 
 def is_saved_model(value: Any) -> bool:
@@ -74,6 +75,7 @@ class SavedFunction:
         return self._with_logits(*(inputs if self._num_arguments > 1 else [inputs]))
 
     def _conform(self, inputs: Tensors) -> Tensors:
+        inputs = with_plain_dicts(inputs)
         specs, tensors = tf.nest.flatten(self.input_specs), keras.tree.flatten(inputs)
         both_named = isinstance(inputs, dict) and isinstance(self.input_specs, dict)
         if (

@@ -1,6 +1,7 @@
 """As noise and budget go to 0, each entry point gives the base's answer, or a remedy that does.
 
-`REFUSED` lists the remedies that each base needs, so that none is refused that need not be.
+`REFUSED` lists every refusal, so that a new one fails the test. `make test-hub` runs the KerasHub
+bases.
 """
 
 from dataclasses import replace
@@ -11,15 +12,84 @@ import onnxruntime
 import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
+from keras import layers
 
 import keras_kcm as kcm
 from keras_kcm import robustness
-from tests.models.remedies import REMEDIES
+from tests.entry_points.remedies import REMEDIES
 from tests.models.zoo import BATCH, ZOO
 
 NOISE = 1e-7
 FILES = {"tf_saved_model": "1", "litert": "model.tflite", "onnx": "model.onnx"}
-REFUSED = {}
+# By the words of the advice, the entry points at which a base gets it.
+REFUSED = {
+    "Export `model.base`": {
+        "at_with_tensors_that_bypass": "backbone",
+    },
+    "Pass `noise=`": {
+        "at_an_embedding_with_state_before_and_after": "certify vote",
+        "at_in_a_keras_hub_task": "certify vote",
+        "at_with_tensors_that_bypass": "certify",
+    },
+    "`batch_size=1`": {
+        "a_softmax_over_the_rows": "certify vote",
+        "eager_only": "vote",
+        "operations_across_rows": "certify vote",
+        "subclassed_across_rows": "certify vote",
+    },
+    '`format="tf_saved_model"`': {
+        "at_with_tensors_that_bypass": "litert",
+        "dropout_at_inference": "litert onnx",
+        "global_generator": "litert onnx",
+        "penalties": "onnx",
+        "stateful_and_unbuilt": "onnx",
+        "stateful_rnn": "onnx",
+        "text_beside_a_table": "litert onnx",
+    },
+    "`stateful=False`": {
+        "stateful_and_unbuilt": "attack certify vote",
+        "stateful_rnn": "attack certify vote",
+    },
+    "`trainable = False`": {
+        "at_with_tensors_that_bypass": "backbone reusable",
+        "custom_state": "backbone reusable",
+        "penalties": "backbone reusable",
+    },
+    "a deterministic base": {
+        "dropout_at_inference": "vote",
+        "global_generator": "vote",
+    },
+    "any number of rows": {
+        "fixed_batch_size": "certify vote",
+    },
+    "as a model of their own": {
+        "subclassed_across_rows": "backbone",
+    },
+    "constant inside the model": {
+        "at_with_tensors_that_bypass": "certify vote",
+        "inputs_in_an_ordered_dict": "certify vote",
+        "several_inputs_and_outputs": "certify vote",
+        "text_beside_a_table": "attack certify vote",
+        "tokens_beside_a_table": "certify vote",
+    },
+    "pass `input_signature`": {
+        "convolutional_rnn": "litert",
+        "recurrent_dropout": "litert",
+    },
+    "returns `(n, classes)`": {
+        "ctc_loss": "attack certify vote",
+        "masked_timesteps": "attack certify vote",
+    },
+    "shape in `input_signature`": {
+        "masked_timesteps": "vote",
+    },
+    "the part after": {
+        "at_an_embedding_with_state_before_and_after": "attack certify vote",
+    },
+    "with `keras.ops`": {
+        "eager_only": "attack backbone certify litert onnx reusable tf_saved_model unwrapped vote",
+    },
+}
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -38,7 +108,7 @@ def own_answer(base, x=None, model=None):
     x = base.x if x is None else x
     if hasattr(base.model, "preprocessor"):
         x = base.model.preprocessor(x)
-    outputs = (model or base.model)(keras.tree.map_structure(tf.constant, x))
+    outputs = (model or base.model)(keras.tree.map_structure(tf.constant, x), training=False)
     return [np.float32(y) for y in keras.tree.flatten(outputs)]
 
 
@@ -68,10 +138,10 @@ def served(base, path):
     return serve(**{name: tf.constant(x) for name, x in named(base, specs).items()})
 
 
-def exported(base, tolerance, folder, format, **options):
+def exported(base, tolerance, folder, format, unwrapped=False, **options):
     model, path = wrapped(base), folder / FILES[format]
     model(base.x)
-    model.export(path, format, verbose=False, **options)
+    kcm.export_model(model.base if unwrapped else model, path, format, verbose=False, **options)
     expected = own_answer(base)  # From the state and the seeds that were exported.
     if format == "litert":
         run = Interpreter(str(path)).get_signature_runner()
@@ -86,13 +156,14 @@ def exported(base, tolerance, folder, format, **options):
     assert_close(found, expected, tolerance)
 
 
-def reused(base, tolerance, folder, without_head=False):
+def reused(base, tolerance, folder, without_head=False, unwrapped=False):
     model, index, part = wrapped(base), None, base.model
     model(base.x)
     if without_head:
         steps = base.model.layers
-        index = len(steps) - (2 if len(steps) > 2 and not base.at else 1)
-    kcm.export_reusable(model, folder / "reusable", output_layer=index)
+        inner = [i for i, step in enumerate(steps) if not isinstance(step, layers.InputLayer)]
+        index = inner[-2 if len(inner) > 2 and not base.at else -1]
+    kcm.export_reusable(model.base if unwrapped else model, folder / "reusable", output_layer=index)
     if without_head:
         part = up_to(base.model, steps[index])
     found = kcm.layers.Reusable(folder / "reusable")(base.x)
@@ -109,8 +180,8 @@ def up_to(model, last):
 
 def own_classes(base, outputs):
     """Those of the first output, and the arguments that pick it and say what it is."""
-    y, structure = outputs[0].reshape(BATCH, -1), getattr(base.model, "output", None)
-    output = min(structure) if isinstance(structure, dict) else 0
+    y = outputs[0].reshape(BATCH, -1)
+    output = min(base.y) if isinstance(base.y, dict) else 0
     classes = y.argmax(1) if y.shape[1] > 1 else np.int64(y[:, 0] > 0)
     return classes, {"output": output, "from_logits": True if y.shape[1] == 1 else None}
 
@@ -168,6 +239,7 @@ def voted(base, tolerance, folder, batch_size=None, **options):
 
 ENTRY_POINTS = {
     **{name: (exported, {"format": name}) for name in FILES},
+    "unwrapped": (exported, {"format": "tf_saved_model", "unwrapped": True}),
     "reusable": (reused, {}),
     "backbone": (reused, {"without_head": True}),
     "attack": (attacked, {}),
@@ -194,9 +266,13 @@ def remedies_needed(name, entry_point, folder):
             return needed
 
 
+def check(name, entry_point, folder):
+    expected = {a for a, bases in REFUSED.items() if entry_point in bases.get(name, "").split()}
+    assert set(remedies_needed(name, entry_point, folder)) == expected
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", [name for name in ZOO if "keras_hub" not in name])
 def test_it_gives_the_answer_of_the_base(name, entry_point, tmp_path):
-    needed = remedies_needed(name, entry_point, tmp_path)
-    open("/tmp/needed.txt", "a").write(f"{name} {entry_point} {needed}\n")
+    check(name, entry_point, tmp_path)

@@ -113,6 +113,7 @@ REMEDIES = {
     "shape in `input_signature`": with_known_sizes,
     '`format="tf_saved_model"`': in_a_saved_model,
     "`trainable = False`": frozen,
+    "Export `model.base`": with_options(unwrapped=True),
     "returns `(n, classes)`": of_the_first_step,
     "constant inside the model": with_one_input,
     "Pass `noise=`": with_options(noise=1e-7),
