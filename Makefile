@@ -9,7 +9,7 @@ CORE_TESTS := tests/layers tests/models tests/noise tests/export/test_reusable.p
 	tests/test_stored_models.py
 STORED_TESTS := $(wildcard tests/test_stored_*.py) \
 	tests/export/test_reusable.py::test_stored_files_still_open_and_predict
-BENCHMARKS ?= steps time_to_accuracy parity draws serving robustness regression comparisons
+BENCHMARKS ?= steps time_to_accuracy parity draws shared_passes serving robustness regression comparisons
 
 .PHONY: demo test test-slow test-oldest test-hub lint docs bench
 

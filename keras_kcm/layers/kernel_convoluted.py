@@ -1,7 +1,6 @@
 """The kernel-convoluted layer."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
@@ -13,16 +12,15 @@ import tensorflow as tf
 from keras_kcm._core import arguments, keras_internals
 from keras_kcm._core.keras_internals import all_layers, with_mask
 from keras_kcm._core.types import Config, Shapes, Specs, Tensors
-from keras_kcm.layers._draws import averaging, offsets, stacking
-from keras_kcm.layers._draws.placement import Placement, check_outputs, perturbed, restoring
-from keras_kcm.layers._draws.plan import SAME, Plan, Plans
+from keras_kcm.layers._draws import offsets
+from keras_kcm.layers._draws.placement import Placement, restoring
+from keras_kcm.layers._draws.plan import SAME, Plans
 from keras_kcm.layers._draws.seeded import SeededLayer
+from keras_kcm.layers._draws.smoothing import Smoothing
 from keras_kcm.layers._network import inputs as input_forms
 from keras_kcm.layers._network import tf32
-from keras_kcm.layers._network.facts import Facts
 from keras_kcm.layers._network.network import Network
 from keras_kcm.layers._network.preprocessor import has_preprocessor
-from keras_kcm.layers._network.rows import Rows
 from keras_kcm.layers.reusable import as_layer
 from keras_kcm.noise import config as noise_config
 from keras_kcm.noise import sampling as schemes
@@ -30,7 +28,6 @@ from keras_kcm.noise.base import Noise
 
 OPTIONS = ["num_samples", "gradient_samples", "inference_samples", "sampling", "share_noise"]
 OPTIONS += ["inference", "chunk_size", "seed", "at", "independent_rows"]
-_USUAL_BATCH_SIZE = 32
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")
@@ -278,69 +275,24 @@ class KernelConvoluted(SeededLayer):
         plan = self._plans.value.training if training else self._plans.value.inference
         masks = [None] * len(flat) if mask is None else keras.tree.flatten(mask)
         inputs = keras.tree.pack_sequence_as(inputs, list(map(with_mask, flat, masks)))
-        if plan.placed.is_cut:
-            inputs = getattr(self._mixing.value, "mix", lambda x: x)(plan.front(inputs, training))
-        inputs = plan.placed.as_quantities(inputs)
-        if not plan.placed.parts:
-            run = functools.partial(plan.placed.network, inputs, training)
-            return run() if average else averaging.each_draw(lambda *_: run(), 1, 1)
-
-        total = self.num_samples if training else self.inference_draws
-        facts, flat = plan.placed.facts(inputs, training), keras.tree.flatten(inputs)
-        self._check_repeatable(facts, total, training)
-        rows = next(x.shape[0] for x in flat if x is not None) or _USUAL_BATCH_SIZE
-        passes = averaging.schedule(
-            self.layer,
-            training=training,
-            stackable=not plan.inner and stacking.can_stack(flat) and self._shares(facts, training),
-            total=total,
-            with_gradient=(self.gradient_samples or total) if training and average else total,
-            chunk_size=self.chunk_size,
-            values_per_draw=rows * facts.width,
-        )
-        evaluate = self._evaluator(plan, inputs, training, total, max(p.size for p in passes))
-        if not average:
-            return averaging.each_draw(evaluate, total, max(passes[0].size, 1))
-        outputs = averaging.average(evaluate, passes, facts.class_axes)
-        check_outputs(plan.placed.parts, outputs)
-        return outputs
-
-    def _shares(self, facts: Facts, training: bool) -> bool:
-        """Whether draws may share a pass. Each must have the same random masks."""
-        is_stated = self.independent_rows and (facts.is_traced or not training)
-        is_alone = facts.rows is Rows.ALONE or (facts.rows is Rows.UNKNOWN and is_stated)
-        return is_alone and not facts.is_random
-
-    def _evaluator(
-        self, plan: Plan, inputs: Tensors, training: bool, total: int, longest_run: int
-    ) -> averaging.Evaluate:
-        seed = self._next_seed() if training or self.inference == "random" else None
-        options = {"scheme": self.sampling, "total": total, "longest_run": longest_run}
-
-        def under(placed: Placement, x: Tensors) -> averaging.Evaluate:
-            facts = placed.facts(x, training)
-            placed.check_rounding(x, facts)
-            sources = placed.sources(x, seed, self._offsets, self.share_noise, options)
-
-            def evaluate(start: int | tf.Tensor, count: int) -> Tensors:
-                noisy = perturbed(x, sources, facts, start, count)
-                if plan.front and plan.inner and placed is not plan.inner:
-                    hidden = plan.inner.as_quantities(plan.front(noisy, training))
-                    return under(plan.inner, hidden)(start, count)
-                return placed.network(noisy, training, facts)
-
-            return evaluate
-
-        return under(plan.placed, inputs)
-
-    def _check_repeatable(self, facts: Facts, total: int, training: bool) -> None:
-        if facts.unrepeatable and total > 1:
-            raise ValueError(
-                f"Every draw must see the same network, but '{self.layer.name}' "
-                f"{facts.unrepeatable}; or pass `{'num' if training else 'inference'}_samples=1`."
-            )
-        if self.inference == "random" and (format := keras_internals.keras_export_format()):
+        is_fresh = training or self.inference == "random"
+        is_random = self.inference == "random" and plan.placed.parts
+        if is_random and (format := keras_internals.keras_export_format()):
             raise ValueError(self.random_export_error(format))
+        total = self.num_samples if training else self.inference_draws
+        smoothing = Smoothing(
+            plan=plan,
+            training=training,
+            total=total,
+            with_gradient=(self.gradient_samples or total) if training else total,
+            scheme=self.sampling,
+            share_noise=self.share_noise,
+            chunk_size=self.chunk_size,
+            independent_rows=self.independent_rows,
+            next_seed=self._next_seed if is_fresh else lambda: None,
+            stored=self._offsets,
+        )
+        return smoothing(inputs, getattr(self._mixing.value, "mix", lambda x: x), average)
 
     def random_export_error(self, format: str) -> str:
         return (

@@ -150,6 +150,19 @@ def test_minilm_reaches_onnx_from_token_ids(minilm, tmp_path):
     np.testing.assert_allclose(answer, expected, atol=1e-4)
 
 
+def test_bert_is_cut_at_its_token_embedding_and_mixes_real_tokens_alone():
+    task = hub.models.BertTextClassifier(hub.models.BertBackbone(9, 1, 2, 4, 4, 0.0, 4), 2)
+    ids = np.int32([[1, 2, 3, 4], [5, 6, 0, 0], [7, 0, 0, 0], [8, 2, 1, 0]])
+
+    def loss(padding):
+        model = kcm.KCM(task, mixup=4.0, at="token_embedding", seed=0)
+        model.compile(keras.optimizers.SGD(0.0), "mse", run_eagerly=True)
+        x = {"token_ids": np.where(ids, ids, padding), "segment_ids": 0 * ids}
+        return model.train_on_batch(x | {"padding_mask": np.sign(ids)}, np.zeros((4, 2)))
+
+    assert loss(padding=0) == pytest.approx(loss(padding=8), 1e-6)
+
+
 def small_gpt():
     vocabulary = {token: i for i, token in enumerate(["!", "a", "b", "Ġ", "Ġa", "<|endoftext|>"])}
     tokenizer = hub.models.GPT2Tokenizer(vocabulary, ["Ġ a"])

@@ -169,6 +169,7 @@ class Placement:
         options: Config,
     ) -> Sources:
         """Fresh draws from `seed`, made with `options`, or without one the `stored` offsets."""
+        fresh = functools.partial(sampling.make_draws, dtype=self.dtype, **options)
 
         def draws(index: int, noise: Noise | None, x: tf.Tensor | None) -> Iterator[Any]:
             if noise is None or x is None:
@@ -179,14 +180,11 @@ class Placement:
             for position, stream in enumerate(sampling.streams(noise, index)):
                 part = noise.parts[position]
                 if seed is None:
-                    own = stored[offsets.key(self.prefix, index, position)]
-                    yield part, own.draws(part.draw_shape(example_shape))
+                    kept = stored[offsets.key(self.prefix, index, position)]
+                    yield part, kept.draws(part.draw_shape(example_shape))
                 else:
-                    fresh: Config = {
-                        "seed": sampling.fold_in(seed, stream + 1),
-                        "dtype": self.dtype,
-                    }
-                    yield part, sampling.make_draws(noise=part, shape=shape, **fresh, **options)
+                    own = sampling.fold_in(seed, stream + 1)
+                    yield part, fresh(noise=part, shape=shape, seed=own)
 
         flat = keras.tree.flatten(inputs)
         return list(map(list, map(draws, range(len(flat)), self.noises, flat)))
