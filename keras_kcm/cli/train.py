@@ -34,6 +34,11 @@ def run(args: argparse.Namespace) -> None:
             _conclude(folder, folder.result())
             return
     record = folder.record() if folder.begun and not args.overwrite else {}
+    if args.overwrite and args.out and not given and folder.begun and not folder.successor.begun:
+        raise UsageError(
+            f"No replacement for {folder.path} has begun, so there is none to resume. To begin "
+            "one, give the whole command, with its --data."
+        )
     if folder.successor.begun and args.overwrite and not given:
         record = folder.successor.record()
     elif folder.successor.begun and not args.overwrite:

@@ -227,3 +227,9 @@ def test_a_comparison_keeps_the_users_figure_and_resumes_its_overwrite(tmp_path,
     assert (tmp_path / "gains.png").read_text() == "mine"
     assert (tmp_path / "learning-curves.png").read_bytes() != curves
     assert run(*command) == 0 and epochs.done == 2 * 2 + 4 * 3
+
+
+def test_overwrite_alone_resumes_and_never_begins(old, capsys):
+    before = contents(old)
+    assert run("train", "--out", old, "--overwrite") == 1
+    assert "No replacement" in capsys.readouterr().err and contents(old) == before
