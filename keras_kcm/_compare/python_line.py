@@ -4,6 +4,8 @@ import inspect
 import json
 from typing import Any
 
+import numpy as np
+
 from keras_kcm import noise
 from keras_kcm._core.types import Config
 from keras_kcm.layers import KernelConvoluted, Mixup
@@ -67,5 +69,7 @@ def _value(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_value, value))}]"
     if isinstance(value, float):
-        return repr(float(f"{value:.6g}"))
+        return repr(
+            float(str(np.float32(value)))
+        )  # A weights file knows its noise to these digits.
     return json.dumps(value) if isinstance(value, str) else repr(value)

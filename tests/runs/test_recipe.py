@@ -120,3 +120,12 @@ def test_the_line_of_python_builds_what_was_trained(given):
     rows.clear()
     scope["model"](np.ones((1, 2)))
     assert (trained.smoothed.inference_draws if trained.noise else 1) == sum(rows)
+
+
+def test_the_line_of_python_takes_the_offsets_of_its_run(tmp_path):
+    base, scales = kcm.applications.mlp(), np.random.default_rng(0).random(2) + 100
+    trained, scope = kcm.KCM(base, kcm.noise.Gaussian(scales)), {"kcm": kcm, "base": base}
+    trained.save_weights(tmp_path / "model.weights.h5")
+    exec(python_line(trained), scope)
+    scope["model"].load_weights(tmp_path / "model.weights.h5")
+    np.testing.assert_array_equal(scope["model"](np.ones((1, 2))), trained(np.ones((1, 2))))
