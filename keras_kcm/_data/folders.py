@@ -9,7 +9,7 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._data.dataset import Dataset, Split, check_size
 from keras_kcm._data.images import DEFAULT_SIZE, read_images
 from keras_kcm._data.layout import find_layout
-from keras_kcm._data.listing import Classes, Listing
+from keras_kcm._data.listing import Classes, Listing, canonical
 
 
 def load_folder(
@@ -31,7 +31,8 @@ def load_folder(
             f"{layout.train} has {len(train)} subfolder(s) with images. Put each class's images in "
             "a subfolder of its own; at least two are needed."
         )
-    names = list(train)
+    names = list(map(canonical, known_classes))  # A stored run keeps its order.
+    names = names if set(names) == set(train) else list(train)
     (train_paths, train_labels), (test_paths, test_labels) = (
         _labelled(classes, names) for classes in (train, test)
     )
@@ -58,7 +59,7 @@ def _labelled(classes: Classes, names: list[str]) -> tuple[list[Path], np.ndarra
     index = {name.casefold(): label for label, name in enumerate(names)}
     index |= {name: label for label, name in enumerate(names)}
     paths, labels = [], []
-    for name, members in classes.items():
+    for name, members in sorted(classes.items(), key=lambda item: index.get(item[0].casefold(), 0)):
         label = index.get(name, index.get(name.casefold()))
         if label is None:
             raise UsageError(

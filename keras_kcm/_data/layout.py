@@ -35,7 +35,7 @@ def find_layout(
     nested = [folder for folder in top if listing.subfolders(folder)]
     trains = _called(nested, _TRAIN)
     for folder in (*trains, listing.root) if known else ():
-        if list(listing.classes(folder, test)) == [canonical(name) for name in known]:
+        if set(listing.classes(folder, test)) == set(map(canonical, known)):
             tests = _called([other for other in nested if other != folder], _TEST)
             return Layout(folder, test or (tests[0] if tests and folder in trains else None))
     if trains:

@@ -29,8 +29,8 @@ class Listing:
                 self._children[folder.parent].add(folder)
 
     def subfolders(self, folder: Path) -> list[Path]:
-        """Those that hold images, at any depth."""
-        return sorted(self._children[folder], key=lambda path: (path.name.casefold(), path.name))
+        """Those that hold images, at any depth, in the order of Keras's own image loader."""
+        return sorted(self._children[folder], key=lambda path: path.name)
 
     def classes(self, folder: Path, without: Path | None = None) -> Classes:
         """The images of each subfolder. Names that differ only in Unicode form are one class."""

@@ -72,7 +72,11 @@ def prepare(
 ) -> tuple[Devices, Dataset, OwnModel | None]:
     """Says what it found. `record` is that of a run that is being resumed, or empty."""
     place = choose_devices(args, record.get("devices", {}).get("options", {}))
-    data = settings.load_data(options, record.get("data"))
+    # A model that goes on from a run has that run's order of classes.
+    earlier = _run_of(Path(options.get("model", ""))) if options.get("keep_weights") else None
+    data = settings.load_data(
+        options, (record or (earlier.record() if earlier else {})).get("data")
+    )
     for line in data.describe():
         say(line, place.is_chief)
     say(place.describe())
@@ -100,14 +104,17 @@ def say_kept(stored: Options, given: Options, data: Dataset) -> None:
     say(f"Kept from what is stored: {' '.join(kept)}", bool(kept))
 
 
+def _run_of(model: Path) -> RunFolder | None:
+    beside = RunFolder(model.parent)
+    return beside if model == beside.model_file and beside.begun and beside.finished else None
+
+
 def _own_model(options: Options, data: Dataset) -> OwnModel:
     path, pixel_max = Path(options["model"]), options.get("pixel_max")
     keep_weights = options.get("keep_weights", False)
     own = OwnModel(Copies(path, keep_weights), data, takes_bytes=pixel_max == "255")
     if len(data.example_shape) == 3:
-        beside = RunFolder(path.parent)
-        is_from_a_run = path == beside.model_file and beside.begun and beside.finished
-        own.require_known_pixels(is_stated=bool(pixel_max) or is_from_a_run)
+        own.require_known_pixels(is_stated=bool(pixel_max or _run_of(path)))
         say(f"The model gets pixels from 0 to {pixel_max or 1}; --pixel-max sets that.")
     if not keep_weights:
         say("The model's trainable layers start afresh; --keep-weights would fine-tune them.")

@@ -1,7 +1,9 @@
 """A folder of images is read rightly, or refused."""
 
+import itertools
 import unicodedata
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -225,3 +227,20 @@ def test_named_splits_and_transparency(tmp_path):
     data = sources.load(str(tmp_path))
     assert (data.class_names, len(data.train), len(data.test)) == (["a", "b"], 2, 1)
     assert data.train.x.min() == 255
+
+
+@pytest.mark.parametrize("splits", [["."], ["train", "test"]])
+def test_classes_are_in_the_order_of_keras_unless_a_run_has_stored_another(splits, tmp_path):
+    levels = {"Tulip": 10, "daisy": 100, "rose": 200}
+    for split, (name, level), index in itertools.product(splits, levels.items(), range(2)):
+        (tmp_path / split / name).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), level + index).save(tmp_path / split / name / f"{index}.png")
+    in_keras = keras.utils.image_dataset_from_directory(tmp_path / splits[0], verbose=False)
+    earlier = ["daisy", "rose", "Tulip"]
+    for names, stored in (in_keras.class_names, {}), (earlier, {"class_names": earlier}):
+        data = sources.load(str(tmp_path), 4, stored=stored)
+        assert data.class_names == names
+        for split in data.train, data.test:
+            assert (split.x[:, 0, 0, 0] // 2 * 2).tolist() == [levels[names[y]] for y in split.y]
+    # As commit 6993645 read them.
+    assert data.fingerprint == ["df5bf9ddcec3d591", "9816c8cae2648610"][len(splits) - 1]
