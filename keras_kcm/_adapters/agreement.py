@@ -88,7 +88,7 @@ def require_agreement(
             if given:
                 groups = [list(filter(accepts, given))]
             else:
-                groups = list(probes.made_up(model, tf.nest.flatten(specs), accepts))
+                groups = list(filter(None, probes.made_up(model, tf.nest.flatten(specs), accepts)))
         if not any(groups):
             raise UsageError(
                 f"'{model.name}' gave no finite answer to the inputs that were tried, so its "

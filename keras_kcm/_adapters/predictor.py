@@ -14,8 +14,10 @@ from keras_kcm._adapters.examples import Examples
 from keras_kcm._adapters.unwrap import base_and_noise, needing_a_graph, network_of, smoothing_layer
 from keras_kcm._core.graphs import compiled, operation_types
 from keras_kcm._core.types import Specs, Tensors
+from keras_kcm.layers._draws.pairing import to_rank
 from keras_kcm.layers._network.facts import Facts
 from keras_kcm.layers._network.inputs import conform, declared_inputs
+from keras_kcm.layers._network.padding import marked_by
 from keras_kcm.layers._network.saved_function import SavedFunction, is_saved_model
 from keras_kcm.layers.reusable import Reusable
 
@@ -71,6 +73,7 @@ class Predictor:
             self._forward = compiled(
                 lambda rows: self._evaluate(self.examples.split(rows)), self.spec
             )
+        self.facts.require_known(self.network.name)
         self.require_batches_of(len(self.examples))
 
     def require_batches_of(self, size: int | None) -> None:
@@ -104,11 +107,12 @@ class Predictor:
         parts, declared = self.examples.split(rows), self.network.declared
         order = keras.tree.flatten(conform(self.examples.nest(list(range(len(parts)))), declared))
         arranged = keras.tree.flatten(conform(self.examples.nest(parts), declared))
-        flags = {}
-        for own, x, discrete, padding in zip(
-            order, arranged, self.facts.discrete, self.facts.padding, strict=False
-        ):
-            found = tf.constant(discrete) | (False if padding is None else padding.of(x))
+        flags, facts = {}, self.facts
+        for index, (own, x) in enumerate(zip(order, arranged, strict=True)):
+            found, padding = tf.constant(facts.discrete[index]), facts.padding[index]
+            found |= False if padding is None else padding.of(x)
+            for steps in (marked_by(arranged[mask], x) for mask in facts.masks[index]):
+                found |= False if steps is None else to_rank(steps, len(x.shape))
             flags[own] = tf.reshape(tf.broadcast_to(found, tf.shape(x)), [tf.shape(x)[0], -1])
         unread = [tf.reshape(tf.ones_like(x, tf.bool), [tf.shape(x)[0], -1]) for x in parts]
         return tf.concat([flags.get(i, all_of_it) for i, all_of_it in enumerate(unread)], 1)

@@ -18,6 +18,7 @@ Batch: TypeAlias = list[np.ndarray]
 # For axes of unknown size. A U-Net takes the first, Inception the third, a short context the last.
 _SIZES = (32, 96, 224, 8, 2)
 _MOST_ROWS, _VALUES_PER_BATCH = 12, 2**17
+_SIGNED = np.append(0, np.linspace(-3, 3, 10_000))  # As standardised features are.
 _SENTENCES = ["It is a good day.", "no", "We saw 2 of them, and one was not there"]
 
 
@@ -42,7 +43,7 @@ def given(examples: Tensors, specs: list[Specs]) -> list[Batch]:
 def made_up(
     model: keras.Layer, specs: list[tf.TensorSpec], accepts: Callable[[Batch], bool]
 ) -> Iterator[list[Batch]]:
-    """Batches in a narrow range, such as [0, 1], and then in the widest that each input takes.
+    """Batches in a narrow range, such as [0, 1], in the widest that each input takes, and signed.
 
     Nothing tells which range a model is for, nor an id from a mask, except what it accepts.
     """
@@ -86,6 +87,11 @@ def made_up(
                 tries = ([*wide[:i], pool, *wide[i + 1 :]] for pool in pools[:0:-1])
                 wide = next((tried for tried in tries if works(tried, size)), wide)
         yield list(filter(accepts, batches(wide, size)))
+        signed = [
+            _SIGNED if s.dtype.is_floating else own for s, own in zip(specs, narrow, strict=True)
+        ]
+        if any(pool is _SIGNED for pool in signed):
+            yield list(filter(accepts, batches(signed, size)))
 
 
 def _pools(dtype: tf.DType, known: list[str | int]) -> list[np.ndarray]:

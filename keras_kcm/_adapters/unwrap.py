@@ -28,7 +28,8 @@ def needing_a_graph(model: Any, inputs: Specs) -> Iterator[None]:
     try:
         yield
     except (AttributeError, NotImplementedError, TypeError) as error:
-        if (network := network_of(model)).facts(inputs).is_traced:
+        facts = (network := network_of(model)).facts(inputs)
+        if facts.is_traced or facts.is_provisional:
             raise
         raise UsageError(
             f"'{network.name}' runs only eagerly, and this needs a graph. Write its `call` with "

@@ -80,7 +80,7 @@ class Inputs:
             if not tallies:
                 self._layout = keras.tree.map_structure(lambda part: part[:0], x)
                 facts = network.facts(keras.tree.map_structure(_spec, x))
-                self.padding = [value for own in facts.padding if own for value in own.values]
+                self.padding = [mark.value for own in facts.padding if own for mark in own.marks]
                 pairs = zip(keras.tree.flatten(x), facts.discrete, strict=True)
                 tallies = [None if np.all(d) else _Tally(part, ~d) for part, d in pairs]
             for tally, part in zip(tallies, keras.tree.flatten(x), strict=True):

@@ -8,6 +8,7 @@ import keras
 
 from keras_kcm._adapters.unwrap import network_of
 from keras_kcm._core.errors import UsageError, refusals
+from keras_kcm._core.progress import say
 from keras_kcm._runs import certificates
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm.export import export_model, export_reusable
@@ -62,4 +63,5 @@ def export(
 def _features(model: keras.Model) -> str:
     if (path := network_of(model).features()) is None:
         raise UsageError("The model shows no layer before its head. Leave `backbone` out.")
+    say(f"The backbone ends with the layer '{path}'.")
     return path

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.keras_internals import all_layers
+from keras_kcm.layers._network.preprocessor import Preprocessed, has_preprocessor
 
 MISTRANSLATED = (
     "The converter changes what a layer does; ONNX's does so for resizing by area and for a "
@@ -31,6 +32,11 @@ def explained(format: str, model: keras.Model, serve: Any) -> Iterator[None]:
             remedy = (
                 "A recurrent layer needs every size to be known, that of the batch too: pass "
                 f"`input_signature`, with a `tf.TensorSpec` for each of the shapes {shapes}."
+            )
+        elif any(map(has_preprocessor, all_layers(model))) or isinstance(model, Preprocessed):
+            remedy += (
+                " If the operation is the preprocessor's, as a bicubic resize is, set "
+                "`task.preprocessor = None` and preprocess in the client."
             )
         raise RuntimeError(
             f"The model could not be converted to {format} and run there, so nothing was written. "

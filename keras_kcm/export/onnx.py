@@ -1,5 +1,6 @@
 """Writes an ONNX file, and checks it in ONNX Runtime."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,10 +10,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm._adapters.agreement import require_agreement
+from keras_kcm._adapters.agreement import FLOAT32, require_agreement
 from keras_kcm._core.export_mode import exporting
+from keras_kcm._core.graphs import operation_types
 from keras_kcm._core.types import Tensors
 from keras_kcm.export.conversion import MISTRANSLATED, explained
+
+# TensorFlow reads its bicubic weights from a table of 1,024, and ONNX Runtime computes them.
+_BICUBIC = dataclasses.replace(FLOAT32, of_spread=0.02)
 
 
 def write(
@@ -50,7 +55,8 @@ def write(
                 return dict(zip((y.name for y in session.get_outputs()), outputs, strict=True))
             return tf.nest.pack_sequence_as(traced.structured_outputs, outputs)
 
-        require_agreement(model, traced, run, examples, remedy=MISTRANSLATED)
+        tolerance = _BICUBIC if "ResizeBicubic" in operation_types(traced.graph) else None
+        require_agreement(model, traced, run, examples, tolerance=tolerance, remedy=MISTRANSLATED)
 
 
 def _store_constants(graph: Any, traced: Any) -> None:

@@ -59,8 +59,8 @@ class KernelConvoluted(SeededLayer):
             symmetric, so that an answer depends on its input alone. They repeat as a tile over
             examples of another size. `"random"` draws afresh.
         chunk_size: The most draws evaluated in one pass at inference, and among the training draws
-            that carry no gradient. It bounds memory and does not change the result. Default: as
-            many as keep a pass's largest tensor near 128 MiB.
+            that carry no gradient. It bounds memory, and changes nothing but which fresh draws a
+            seed gives. Default: as many as keep a pass's largest tensor near 128 MiB.
         seed: Makes the draws repeatable.
         at: The name of a layer of a Functional or Sequential `layer`, or its path through nested
             models, as in `"backbone/name"`. The noise goes on its output instead of the input,
@@ -273,6 +273,8 @@ class KernelConvoluted(SeededLayer):
     ) -> Tensors:
         training, flat = bool(training), keras.tree.flatten(inputs)
         plan = self._plans.value.training if training else self._plans.value.inference
+        if has_preprocessor(self.layer) and not self._plans.value.network.preprocessed:
+            raise ValueError(f"'{self.layer.name}' has gained a preprocessor. Wrap it again.")
         masks = [None] * len(flat) if mask is None else keras.tree.flatten(mask)
         inputs = keras.tree.pack_sequence_as(inputs, list(map(with_mask, flat, masks)))
         is_fresh = training or self.inference == "random"

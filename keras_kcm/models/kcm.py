@@ -22,14 +22,14 @@ from keras_kcm.layers.reusable import as_layer
 from keras_kcm.models import replicas, weights_files
 from keras_kcm.models.consistency import consistency_objective, consistency_weight, only_output
 from keras_kcm.models.mixed_objective import MixedBatch
-from keras_kcm.models.text import TakesText
+from keras_kcm.models.task_inputs import TaskInputs
 
 _CONSTANT = ("base", "noise", "inference_noise", "smoothed", "mixup", "consistency")
 _MODEL_OPTIONS = ("name", "trainable", "dtype")
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")
-class KCM(TakesText, keras_internals.Trainer):
+class KCM(TaskInputs, keras_internals.Trainer):
     """Wraps a model so that `fit` runs Algorithm 1 of Kim et al. (AAAI 2021).
 
     A training step mixes the batch, averages `base` over `num_samples` noisy copies of it, and

@@ -84,7 +84,7 @@ class Noise(abc.ABC):
             axis: That of the features or channels, in a batch. Default: the last, or for images
                 the one that Keras's data format says.
             padding: The `mask_value` of the model's `Masking` layer. Steps whose features all have
-                that value are left out.
+                that value are left out; in data of shape `(n, steps)`, each such entry is.
         """
         if not self.additive:
             raise TypeError(f"`scaled_to` is for additive noise, and {self!r} has no scale.")

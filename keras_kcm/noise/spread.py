@@ -101,7 +101,9 @@ def _deviations(
         trailing = block.ndim - 1 - axis % block.ndim
         rows = np.moveaxis(block, axis, -1).reshape(-1, block.shape[axis])
         if padding is not None:  # As a Python number, it is compared in the data's own precision.
-            rows = rows[~(rows == padding).all(1)]
+            is_padding = rows == padding  # Without features, each entry is a step.
+            is_padding = is_padding if block.ndim == 2 else is_padding.all(1, keepdims=True)
+            rows = np.where(is_padding, np.nan, rows)
         rows = rows.astype(np.float64)
         if np.isinf(rows).any():
             raise ValueError("`data` holds an infinity, which has no spread. Replace it by NaN.")

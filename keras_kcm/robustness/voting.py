@@ -75,7 +75,7 @@ class Voter:
             )
 
     def _reads_other_rows(self) -> bool:
-        """Whether a noisy row's scores change when its neighbours are copies of it."""
+        """Whether a noisy row's scores change when its neighbours are copies of it, or absent."""
         predictor, rng = self.predictor, np.random.default_rng(0)
         rows, count = predictor.examples.rows, min(self.batch_size, 8)
         with predictor.running(rng):
@@ -89,10 +89,12 @@ class Voter:
             noisy = tf.reshape(self.noisy(chosen, tf.constant([0, 0]))[0], chosen.shape)
             together = scores(noisy).numpy()
             apart = np.stack([scores(tf.tile(row[None], [count, 1]))[0] for row in noisy])
+            alone = scores(noisy[:1])[0]  # Other kernels may compute it, and round otherwise.
         is_narrow = any("16" in layer.compute_dtype for layer in predictor.network.layers)
         size = np.abs(np.clip(together, -100, 100)).max()  # A masked logit is no measure.
         tolerance = 0.02 if is_narrow else 1e-4
-        return not np.allclose(together, apart, tolerance, tolerance * size, equal_nan=True)
+        pairs = (together, apart, tolerance), (together[0], alone, 0.03)
+        return not all(np.allclose(a, b, t, t * size, equal_nan=True) for a, b, t in pairs)
 
     def noisy(self, rows: tf.Tensor, seed: tf.Tensor) -> list[tf.Tensor]:
         """Packed rows, each under a draw of its own, as the model's inputs."""

@@ -290,3 +290,12 @@ def test_a_signature_returns_float32_for_16_bits(tmp_path, format, policy):
     (answer,) = loaded.signatures["serving_default"](tf.constant(IMAGES)).values()
     assert answer.dtype == tf.float32 != model(IMAGES).dtype
     np.testing.assert_allclose(answer, np.float32(model(IMAGES)), atol=0.02)
+
+
+def test_a_difference_on_negative_inputs_alone_is_found(tmp_path):
+    def two_faced(x):
+        return x if tf.executing_eagerly() else ops.abs(x)
+
+    model = keras.Sequential([keras.Input((3,)), layers.Lambda(two_faced, (3,))])
+    with pytest.raises(ValueError, match="differs from the model"):
+        export(model, tmp_path, "tf_saved_model")

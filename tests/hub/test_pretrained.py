@@ -75,6 +75,24 @@ def test_the_bare_task_is_served_attacked_and_certified_on_raw_pixels(resnet, tm
     assert not np.any(resnet.predict(moved, verbose=0).argmax(1) == classes)
 
 
+def test_it_reaches_onnx_with_its_bicubic_resize_and_litert_without(resnet, tmp_path, monkeypatch):
+    model = kcm.KCM(resnet, 1e-5, inference_samples=1)
+    expected, ready = model.predict(PHOTOS, verbose=0), resnet.preprocessor(PHOTOS)
+    model.export(tmp_path / "model.onnx", "onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (answer,) = session.run(None, {session.get_inputs()[0].name: PHOTOS})
+    np.testing.assert_allclose(answer, expected, atol=0.02 * expected.std())
+    with pytest.raises(RuntimeError, match=r"task\.preprocessor = None"):
+        kcm.export_model(resnet, tmp_path / "model.tflite", "litert")
+    monkeypatch.setattr(resnet, "preprocessor", None)
+    kcm.export_model(resnet, tmp_path / "model.tflite", "litert", verbose=False)
+    np.testing.assert_allclose(model.predict(ready, verbose=0), expected, atol=1e-2)
+    unaware = kcm.KCM(resnet, 1e-5)
+    monkeypatch.undo()
+    with pytest.raises(ValueError, match="gained a preprocessor"):
+        unaware(PHOTOS)
+
+
 def test_its_quantised_backbone_passes_the_check(resnet, tmp_path):
     options = {"optimizations": [tf.lite.Optimize.DEFAULT], "verbose": False}
     kcm.export_model(resnet.backbone, tmp_path / "model.tflite", "litert", **options)
@@ -151,7 +169,9 @@ def test_minilm_reaches_onnx_from_token_ids(minilm, tmp_path):
 
 
 def test_bert_is_cut_at_its_token_embedding_and_mixes_real_tokens_alone():
-    task = hub.models.BertTextClassifier(hub.models.BertBackbone(9, 1, 2, 4, 4, 0.0, 4), 2)
+    task = hub.models.BertTextClassifier(
+        hub.models.BertBackbone(9, 1, 2, 4, 4, 0.0, 4), 2, dropout=0.0
+    )
     ids = np.int32([[1, 2, 3, 4], [5, 6, 0, 0], [7, 0, 0, 0], [8, 2, 1, 0]])
 
     def loss(padding):
@@ -164,10 +184,11 @@ def test_bert_is_cut_at_its_token_embedding_and_mixes_real_tokens_alone():
 
 
 def small_gpt():
-    vocabulary = {token: i for i, token in enumerate(["!", "a", "b", "Ġ", "Ġa", "<|endoftext|>"])}
-    tokenizer = hub.models.GPT2Tokenizer(vocabulary, ["Ġ a"])
+    tokenizer = hub.models.GPT2Tokenizer.from_preset("hf://distilbert/distilgpt2")
     preprocessor = hub.models.GPT2CausalLMPreprocessor(tokenizer, sequence_length=6)
-    task = hub.models.GPT2CausalLM(hub.models.GPT2Backbone(6, 1, 2, 8, 8, 0.0, 8), preprocessor)
+    task = hub.models.GPT2CausalLM(
+        hub.models.GPT2Backbone(tokenizer.vocabulary_size(), 1, 2, 8, 8, 0.0, 8), preprocessor
+    )
     task.compile(keras.optimizers.SGD(0.0), sampler="greedy")
     return task
 

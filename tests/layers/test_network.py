@@ -56,12 +56,71 @@ def test_so_are_a_column_of_them_and_padding():
     assert kcm.KCM(base, 0.1)(np.float32([[[2], [-1]]]), training=True)[0, 1] == 0
 
 
-def test_code_that_can_neither_be_traced_nor_tried_is_refused():
-    def picky(x):
-        raise KeyError("no ones here")
+def test_code_that_rejects_made_up_inputs_is_tried_on_the_first_real_ones():
+    def picky(then):
+        def call(x):
+            assert np.ptp(x) > 0 and np.abs(x).max() <= 4
+            return then(x)
 
-    with pytest.raises(ValueError, match=r"(?s)neither be traced nor run.*no ones here"):
-        kcm.KCM(keras.Sequential([keras.Input((3,)), Branching(picky)]), 0.01)
+        return kcm.KCM(keras.Sequential([keras.Input((2,)), Branching(call)]), 1e-7)
+
+    np.testing.assert_allclose(picky(ops.square)(np.float32([[1, 3.5]])), [[1, 12.25]], 1e-5)
+    with pytest.raises(ValueError, match="reads as integers"):
+        picky(looked_up)(np.float32([[1, 3]]))
+
+
+def test_a_base_that_runs_only_in_the_users_graph_is_refused():
+    def particular(x):
+        assert tf.compat.v1.get_default_graph().name == "step" and not tf.executing_eagerly()
+        return x
+
+    def step(x):
+        return model(x)
+
+    model = kcm.KCM(keras.Sequential([keras.Input((2,)), layers.Lambda(particular, (2,))]), 0.1)
+    with pytest.raises(ValueError, match="neither be traced nor run"):
+        graph(step)(tf.ones((1, 2)))
+
+
+def test_a_subclassed_model_that_runs_only_eagerly():
+    class Eager(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(1)
+
+        def call(self, x):
+            return self.dense(x.numpy() ** 2)
+
+    model, x = kcm.KCM(Eager(), 1e-7), table()[0]
+    np.testing.assert_allclose(model(x), model.base(x), atol=1e-5)
+
+
+def in_python(x):
+    return tf.ensure_shape(
+        tf.numpy_function(lambda y: np.float32(np.int32(y)), [x], x.dtype), x.shape
+    )
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, j: layers.GlobalAveragePooling1D()(x, mask=j > 0),
+        lambda x, j: (
+            x[..., 0] * ops.cast(ops.less(np.arange(4, dtype="float32"), j[:, :1]), "float32")
+        ),
+        lambda x, j: (
+            x * ops.cast(ops.equal(j[..., None], np.arange(3, dtype="float32")), "float32")
+        ),
+        lambda x, j: x + layers.Embedding(9, 3)(j * 0.5),
+        lambda x, j: x[..., 0] + layers.Lambda(in_python, (4,))(j),
+    ],
+)
+def test_float_masks_lengths_and_ids_are_found_behind_other_code(read):
+    x, j = keras.Input((4, 3)), keras.Input((4,))
+    base = keras.Model([x, j], read(x, j))
+    assert kcm.KCM(base, [0.1, None]).built
+    with pytest.raises(ValueError, match="input 1"):
+        kcm.KCM(base, 0.1)
 
 
 def test_a_stored_model_opens_although_a_new_one_would_be_refused():
@@ -77,17 +136,72 @@ def test_a_stored_model_opens_although_a_new_one_would_be_refused():
         lambda x: ~ops.all(x == 0, -1),
         lambda x: ops.sum(ops.abs(x), -1) > 0,
         lambda x: x[..., 0] != 0,
+        lambda x: x[..., 0] > 0,
+        lambda x: ops.norm(x, axis=-1) > 0,
+        lambda x: tf.norm(x, axis=-1) > 0,
+        lambda x: ops.sum(x * x, -1) > 1e-8,
+        lambda x: ops.mean(x, -1) != 0,
+        lambda x: ops.any(x != ops.zeros_like(x), -1),
+        lambda x: tf.sign(tf.reduce_max(tf.abs(x), 2)),
     ],
 )
-@pytest.mark.parametrize("is_saved", [False, True])
-def test_padding_that_custom_code_looks_for_is_left_alone(real, is_saved, tmp_path):
-    count = layers.Lambda(lambda x: ops.sum(ops.cast(real(x), "float32"), 1) + x[:, 0, 0])
-    base = keras.Sequential([keras.Input((3, 2)), count])
-    if is_saved:
-        kcm.export_reusable(base, tmp_path)
-        base = kcm.layers.Reusable(tmp_path)
-    x = np.tile(np.float32([[[1, 2], [3, 0], [0, 0]]]), (2000, 1, 1))
-    assert_mean((kcm.KCM(base, 0.01)(x, training=True) - 3) ** 2, 0.01**2, slack=0)
+def test_padding_that_custom_code_looks_for_is_left_alone(real):
+    def mean(x):
+        weights = ops.cast(real(x), "float32")
+        return ops.sum(x[..., 0] * weights, 1) / ops.maximum(ops.sum(weights, 1), 1)
+
+    base = keras.Sequential([keras.Input((None, 2)), layers.Lambda(mean)])
+    x = np.tile(np.float32([[[1, 2], [3, 0], [0, 0], [0, 0]]]), (2000, 1, 1))
+    assert_mean((kcm.KCM(base, 0.01)(x, training=True) - 2) ** 2, 0.01**2 / 2, slack=0)
+
+
+def untouched(function, x):
+    """Which entries get no noise, when the base also computes `function` of them."""
+    inputs = keras.Input(x.shape[1:])
+    base = keras.Model(inputs, [layers.Identity()(inputs), function(inputs)])
+    return (kcm.KCM(base, 0.1)(x, training=True)[0].numpy() == x).tolist()
+
+
+def test_so_is_it_in_a_saved_model_and_behind_a_rescaling(tmp_path):
+    count = layers.Lambda(lambda x: ops.sum(ops.cast(ops.min(x, -1) != -2, "float32"), 1))
+    kcm.export_reusable(keras.Sequential([keras.Input((2, 2)), count]), tmp_path)
+    rescaled = keras.Sequential([layers.Rescaling(0.5), layers.Masking(-1.0)])
+    for function in kcm.layers.Reusable(tmp_path), rescaled:
+        found = untouched(function, np.float32([[[1, 2], [-2, -2]]]))
+        assert found == [[[False, False], [True, True]]]
+
+
+def test_and_behind_dropout():
+    present = layers.Lambda(lambda x: ops.sum(ops.cast(ops.sum(x, -1) > 0, "float32"), 1))
+    function = keras.Sequential([layers.Dropout(0.01), present])
+    assert untouched(function, np.float32([[[1, 2], [0, 0]]])) == [[[False] * 2, [True] * 2]]
+
+
+def by_its_maximum(x):
+    top = ops.max(x, (1, 2, 3), keepdims=True)
+    return x / ops.where(top == 0, 1.0, top)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        by_its_maximum,
+        lambda x: ops.where(x == 0, 1e-6, x),
+        lambda x: ops.cast(x > 0, "float32"),
+        lambda x: ops.where(x[..., 0] > 0, x[..., 0], 0.1 * x[..., 0]),
+    ],
+)
+def test_guards_and_thresholds_make_no_padding_of_black_pixels(function):
+    image = np.zeros((1, 4, 4, 1), "float32")
+    image[0, 1, 1] = 1
+    assert not np.any(untouched(layers.Lambda(function), image))
+
+
+def test_nor_does_a_continuous_branch_and_a_flag_keeps_only_its_own_column():
+    x = np.float32([[1, 1, 0], [2, 1, 1]])
+    assert not np.any(untouched(lambda x: ops.where(x > 0, x, 0.1 * x), x))
+    flagged = untouched(lambda x: ops.cast(ops.equal(x[:, :1], 1), "float32"), x)
+    assert flagged == [[True, False, False], [False] * 3]
 
 
 def test_indices_are_found_within_a_saved_model(tmp_path):

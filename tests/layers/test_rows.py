@@ -59,6 +59,7 @@ NOT_ALONE = {
     "first": lambda x: x - x[:1],
     "running sum": lambda x: ops.cumsum(x, 0),
     "count": lambda x: x / ops.cast(size(x), "float32"),
+    "capped count": lambda x: x * ops.cast(ops.minimum(size(x), 4), "float32"),
     "position": lambda x: x + ops.cast(ops.arange(size(x)), "float32")[:, None, None],
     "shuffled": lambda x: ops.reshape(ops.transpose(x, (1, 0, 2)), (-1, 6, 6)),
     "folded": lambda x: ops.transpose(ops.reshape(x, (6, -1, 6)), (1, 0, 2)),

@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_kcm as kcm
+from keras_kcm.layers._network.network import Network
 from keras_kcm.noise import Empirical
 from tests.helpers import table
 
@@ -62,6 +63,15 @@ def test_a_backbone_keeps_the_noise_within_it(last, tmp_path):
         loaded = tf.saved_model.load(tmp_path)
         np.testing.assert_allclose(loaded(X), by_hand(base, **where), atol=1e-5)
         assert len(loaded.trainable_variables) == 4
+
+
+def test_the_features_are_a_layer_of_that_name_or_what_feeds_the_head():
+    body = keras.Sequential([layers.Dense(3, name="features"), layers.Dense(5)], name="body")
+    named = Network(keras.Sequential([keras.Input((4,)), body, layers.Dense(2)]))
+    assert named.features() == "body/features"
+    inputs = keras.Input((4,))
+    pooled = Network(keras.Model(inputs, layers.Dense(2)(keras.ops.cos(inputs))))
+    np.testing.assert_allclose(pooled.up_to(pooled.features())(X), np.cos(X), 1e-5)
 
 
 def test_a_nested_model_that_is_called_in_inference_mode_stays_in_it():

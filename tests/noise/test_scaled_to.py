@@ -107,3 +107,7 @@ def test_padded_steps_are_left_out(padding):
     for data in (x, tf.data.Dataset.from_tensor_slices(x).batch(7)):
         noise = kcm.noise.Compose(0.1).scaled_to(data, padding=padding)
         np.testing.assert_allclose(noise.parts[0].scale, expected, 1e-5)
+    steps = Gaussian(0.1).scaled_to(x[..., 0], padding=padding).scale
+    np.testing.assert_allclose(
+        steps[:4], [0.1 * x[1:, 0, 0].std(), *0.1 * x[:, 1:3, 0].std(0), 0], 1e-5
+    )

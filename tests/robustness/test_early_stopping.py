@@ -48,7 +48,7 @@ def test_clear_cases_stop_at_once_and_passes_stay_full():
     np.testing.assert_array_equal(found.radii >= 0.25, abs(distances) > 0.25)
     assert (found.radii < abs(distances)).all()
     assert found.draws[:2].max() < 80 and found.draws[5] == 20_000 > found.draws[3] > 200
-    counted = sizes[10:]  # The first are trials: one of the outputs, and nine of the rows.
+    counted = sizes[11:]  # The first are trials: one of the outputs, and ten of the rows.
     assert sum(counted) == found.draws.sum() + 12 * 50 and sum(s < 60 for s in counted) <= 2
 
 

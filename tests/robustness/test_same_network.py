@@ -89,6 +89,21 @@ def test_a_base_that_reads_its_whole_batch_votes_one_row_at_a_time(hidden, tmp_p
     assert robustness.certify(model, [[1.0], [9.0]], **options).labels.tolist() == [0, 0]
 
 
+def test_so_does_one_that_counts_its_rows():
+    with pytest.raises(ValueError, match="batch_size=1"):
+        robustness.certify(
+            lambda x: x / ops.cast(ops.shape(x)[0], "float32") - 0.5, [[1.0]], noise=0.1
+        )
+
+
+def test_an_attack_leaves_alone_the_steps_that_another_input_masks():
+    x, mask = keras.Input((2, 1)), keras.Input((2,), dtype="bool")
+    base = keras.Model([x, mask], layers.GlobalAveragePooling1D()(x, mask=mask))
+    given = [np.float32([[[1], [5]]]), np.array([[True, False]])]
+    moved, _ = robustness.pgd(base, given, [1], 0.1, from_logits=True)
+    np.testing.assert_allclose(moved.ravel(), [0.9, 5], 1e-6)
+
+
 def test_a_statistic_of_the_batch_that_cancels_is_no_obstacle():
     base = linear([[0, 1]])
     found = robustness.certify(lambda x: ops.softmax(base(x) - ops.max(x)), [[1.0]], noise=0.1)

@@ -78,7 +78,7 @@ def test_what_cannot_be_served_is_refused(tmp_path):
     inputs = keras.Input((2,))
     dropping = keras.Model(inputs, keras.layers.Dropout(0.5)(inputs, training=True))
     any_size = keras.Sequential([keras.Input((None, 2)), keras.layers.GlobalAveragePooling1D()])
-    for base, message in (dropping, "random numbers at inference"), (any_size, "a known shape"):
+    for base, message in (dropping, "random numbers at inference"), (any_size, "needs the shape"):
         with pytest.raises(ValueError, match=message):
             export_vote(base, tmp_path, noise=0.1)
     with pytest.raises(ValueError, match="always abstain"):

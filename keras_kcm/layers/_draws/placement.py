@@ -61,18 +61,25 @@ class Placement:
         each = [noise.parts if noise else () for noise in noises]
         self.parts = [part for own in each for part in own]
         self._is_noisy = [any(part.additive for part in own) for own in each]
-        for index, spec in enumerate(keras.tree.flatten(specs)):
-            for part in each[index]:
-                self._check(part, index, spec)
+        self._is_stored = _RESTORING.get()
+        if self.parts:
+            self.check(self.facts(specs))
         if network.declared is not None:
             check_outputs(self.parts, network.function.outputs)
         self._spreads = list(map(self._spread, noises, keras.tree.flatten(specs)))
 
-    def _check(self, noise: Noise, index: int, spec: keras.KerasTensor) -> None:
-        discrete = self.discrete[index]
+    def check(self, facts: Facts) -> None:
+        """Raises if a noise does not suit its input."""
+        for index, (noise, spec) in enumerate(
+            zip(self.noises, keras.tree.flatten(self.specs), strict=True)
+        ):
+            for part in noise.parts if noise else ():
+                self._check(part, index, spec, facts.discrete[index])
+
+    def _check(self, noise: Noise, index: int, spec: Specs, discrete: np.ndarray) -> None:
         if not np.all(discrete):
             noise.check_shape(spec.shape[1:])
-        if np.any(noise.moves() & discrete) and not _RESTORING.get():
+        if np.any(noise.moves() & discrete) and not self._is_stored:
             what = f"input {index} (shape {spec.shape})"
             if np.ndim(discrete):
                 columns = np.flatnonzero(discrete).tolist()

@@ -1,5 +1,6 @@
 """Where a layer's noise goes in training, and where at inference."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,10 +60,10 @@ class Plans:
             # Its weights must exist before a loop or a throwaway scope first calls it.
             function = self.network.function
             build = function.compute_output_spec if function.built else function
-            try:
-                build(self._as_perturbed(specs))
-            except (TypeError, ValueError):  # It needs integers, which is reported below.
-                build(specs)
+            for attempt in self._as_perturbed(specs), specs:  # It may need integers.
+                with contextlib.suppress(Exception):  # Or real values, and then a trial builds it.
+                    build(attempt)
+                    break
             self.network = Network(layer)
         self._halves = self.network.cut(at) if at else None
         self.training = self.inference = self._after_the_cut(noise) if at else self._on_input(noise)

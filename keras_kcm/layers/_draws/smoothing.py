@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core.types import Tensors
@@ -52,6 +53,8 @@ class Smoothing:
             return run() if average else averaging.each_draw(lambda *_: run(), 1, 1)
 
         facts, flat = placed.facts(inputs, self.training), keras.tree.flatten(inputs)
+        if any(map(np.any, facts.discrete)):  # That may have been unknown until now.
+            placed.check(facts)
         if facts.unrepeatable and self.total > 1:
             raise ValueError(
                 f"Every draw must see the same network, but '{placed.network.name}' "
@@ -95,6 +98,8 @@ class Smoothing:
             if front and inner and placed is not inner:
                 hidden = inner.as_quantities(front(noisy, self.training))
                 return self._evaluator(inner, hidden, seed, longest_run)(start, count)
-            return placed.network(noisy, self.training, facts)
+            outputs = placed.network(noisy, self.training, facts)
+            facts.require_known(placed.network.name)
+            return outputs
 
         return evaluate

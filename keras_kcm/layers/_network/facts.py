@@ -40,6 +40,8 @@ class Facts:
         is_random: Whether it draws random numbers.
         unrepeatable: What it does that a second pass could not repeat, if anything.
         is_traced: False if it runs only eagerly.
+        is_provisional: True if it could neither be traced nor run on made-up inputs, so that its
+            indices are not known until real inputs come.
         takes_any_batch: False if it works for one batch size only.
     """
 
@@ -56,7 +58,16 @@ class Facts:
     is_random: bool = False
     unrepeatable: str | None = None
     is_traced: bool = False
+    is_provisional: bool = False
     takes_any_batch: bool = False
+
+    def require_known(self, name: str) -> None:
+        """Call it once the network has run, so that a fault of its own is reported first."""
+        if self.is_provisional:
+            raise ValueError(
+                f"'{name}' can neither be traced nor run apart from this graph, so where it reads "
+                "indices or padding is unknown. Make its `call` work in a plain `tf.function`."
+            )
 
 
 def from_a_trace(

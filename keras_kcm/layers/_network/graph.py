@@ -87,9 +87,9 @@ def _bare(model: keras.Model) -> keras.Model:
     return keras.Model(with_plain_dicts(model.input), model.output, name=model.name)
 
 
-def paths(model: keras.Model) -> Iterator[tuple[str, keras.Layer]]:
-    """Every layer that a graph calls, after the names of the nested models that it is in."""
-    for layer in model.layers:
+def paths(model: keras.Model) -> Iterator[tuple[str, keras.Operation]]:
+    """Every layer or operation that a graph calls, after the names of the models that it is in."""
+    for layer in model.layers if isinstance(model, keras.Sequential) else model.operations:
         yield layer.name, layer
         for path, inner in paths(layer) if is_its_graph(layer) else ():
             yield f"{layer.name}/{path}", inner
@@ -116,7 +116,8 @@ def find(model: keras.Layer, name: object, argument: str) -> keras.Layer:
     if found:
         return layers[found[0]]
     for path, outer in reversed(layers.items()):
-        if any(part.name == name.rpartition("/")[2] for part in all_layers(outer)[1:]):
+        parts = all_layers(outer)[1:] if isinstance(outer, keras.Layer) else []
+        if any(part.name == name.rpartition("/")[2] for part in parts):
             if is_its_graph(outer):
                 break
             raise ValueError(
@@ -160,7 +161,7 @@ def before_the_head(model: keras.Model) -> str | None:
             if is_its_graph(step.operation) and (inner := before_the_head(step.operation)):
                 return f"{step.operation.name}/{inner}"
             feeding = (s.operation for s in steps if any(x is step.reads[0] for x in s.writes))
-            return next((op.name for op in feeding if isinstance(op, keras.Layer)), None)
+            return next((operation.name for operation in feeding), None)
     return None
 
 

@@ -1,5 +1,7 @@
 """A wrapped model as every tool sees it."""
 
+import contextlib
+import dataclasses
 import functools
 import math
 import threading
@@ -7,15 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core.keras_internals import all_layers, get_mask, with_mask
 from keras_kcm._core.types import Specs, Tensors
-from keras_kcm.layers._network import cut, graph, precision
+from keras_kcm.layers._network import cut, graph, precision, probe
 from keras_kcm.layers._network.facts import Facts, from_a_trace
 from keras_kcm.layers._network.inputs import conform, declared_inputs
 from keras_kcm.layers._network.preprocessor import Preprocessed, has_preprocessor
-from keras_kcm.layers._network.probe import from_trials
 from keras_kcm.layers._network.trace import Trace, in_a_thread
 
 
@@ -76,11 +78,12 @@ class Network:
         return self._preprocessing(graph.up_to(next(graph.routes(self._graph, layer))))
 
     def features(self) -> str | None:
-        """The path of the layer before the head, if the graph shows one."""
+        """The path of the layer named `features`, or else of that before the head, if any."""
         if not graph.is_its_graph(self._graph):
             return None
-        is_named = "features" in dict(graph.paths(self._graph))  # As in `kcm.applications`.
-        return "features" if is_named else graph.before_the_head(self._graph)
+        paths = (path for path, _ in graph.paths(self._graph))
+        named = [path for path in paths if path.rpartition("/")[2] == "features"]
+        return min(named, key=len) if named else graph.before_the_head(self._graph)
 
     def embeddings(self) -> list[str]:
         """The paths of the embeddings that the graph calls."""
@@ -101,7 +104,8 @@ class Network:
         mode = (training, *noisy, *map(id, narrow), *(layer.trainable for layer in layers))
         key = mode, tuple(map(_kind, flat))
         with self._lock:
-            if key not in self._facts:
+            known = self._facts.get(key)
+            if known is None or (known.is_provisional and _are_real(flat)):
                 function = functools.partial(self, training=training)
                 job = functools.partial(self._find, function, layers, inputs, noisy)
                 self._facts[key] = in_a_thread(job, layers)
@@ -114,24 +118,30 @@ class Network:
         inputs: Tensors,
         noisy: Sequence[bool],
     ) -> Facts:
+        """Each failure is of the user's code, which may need more than that attempt gives it."""
         attempts = list(self._specs(inputs))
         for specs in attempts:
             try:
                 trace = Trace(function, specs)
-            except Exception:  # The user's code, which may need more than these specs tell.
+            except Exception:
                 continue
-            return from_a_trace(function, layers, trace, specs, noisy)
+            found = from_a_trace(function, layers, trace, specs, noisy)
+            if any(
+                "PyFunc" in op.type and op.inputs and op.inputs[0].dtype.is_floating
+                for op in trace.operations
+            ):
+                with contextlib.suppress(Exception):  # The trace does not see into Python code.
+                    hidden = probe.find_indices(function, probe.ones_like(specs))
+                    found = dataclasses.replace(
+                        found, discrete=list(map(np.logical_or, found.discrete, hidden))
+                    )
+            return found
         for specs in attempts[len(attempts) // 2 :]:
-            try:
-                return from_trials(function, layers, specs)
-            except Exception as error:
-                failure = error
-        shapes = keras.tree.map_structure(lambda x: getattr(x, "shape", None), attempts[-1])
-        raise ValueError(
-            f"'{self.name}' can neither be traced nor run on inputs of shape {shapes} that are all "
-            "ones, so where it reads indices or padding is unknown. Pass inputs of the shape that "
-            f"it takes, or mend this: {failure}"
-        ) from failure
+            with contextlib.suppress(Exception):
+                return probe.without_a_trace(function, layers, probe.ones_like(specs))
+        if _are_real(keras.tree.flatten(inputs)):
+            return probe.without_a_trace(function, layers, inputs)
+        return probe.provisional(layers, attempts[-1])
 
     def _specs(self, inputs: Tensors) -> Iterator[Specs]:
         """From the most telling: any batch size, and floats for whatever may be a quantity."""
@@ -159,6 +169,11 @@ def _spec(x: Tensors, dtype: str, any_batch: bool) -> Specs:
         return tf.SparseTensorSpec(shape, dtype)
     mask = _spec(get_mask(x), "bool", any_batch)
     return with_mask(keras.KerasTensor(shape, dtype), mask)
+
+
+def _are_real(flat: list[Tensors]) -> bool:
+    parts = tf.nest.flatten(flat, expand_composites=True)
+    return all(x is None or (tf.is_tensor(x) and not tf.is_symbolic_tensor(x)) for x in parts)
 
 
 def _kind(x: Tensors) -> object:

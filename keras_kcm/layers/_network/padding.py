@@ -1,74 +1,102 @@
 """Where an input is padding, and must be left alone."""
 
-from collections.abc import Iterator
+import contextlib
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
 from keras_kcm.layers._network.indices import preprocesses
-from keras_kcm.layers._network.trace import Trace
+from keras_kcm.layers._network.jumps import Jumps
+from keras_kcm.layers._network.trace import FAILURES, Trace
 
 _SAME = {"Cast", "Identity"}
 _REARRANGING = {"ExpandDims", "GatherV2", "Reshape", "Squeeze", "StridedSlice", "Transpose"}
-_MAGNITUDES, _POOLING = {"Abs", "Square"}, {"Max", "Sum"}
+_EQUALITIES, _THRESHOLDS = (
+    {"Equal", "NotEqual"},
+    {"Greater", "GreaterEqual", "Less", "LessEqual", "Sign"},
+)
 _LOOKUPS = {"GatherV2": 1, "OneHot": 0, "ResourceGather": 1}  # The position of the indices.
 
 
 @dataclass(frozen=True)
-class Padding:
-    """What marks padding in one input.
+class Mark:
+    """One value that padding may have, in the dtype in which it is looked for.
 
     Attributes:
-        values: The values that padding may have, in the dtype in which they are looked for.
-        by_timestep: Padding fills the last axis. Otherwise any entry with one of the values may
-            be padding.
+        axes: How many of the last axes padding fills: 1 for a timestep, and 0 for single entries.
+        columns: The entries of the last axis that are looked at, if not all are.
     """
 
-    values: tuple[np.ndarray, ...]
-    by_timestep: bool
+    value: np.ndarray
+    axes: int
+    columns: np.ndarray | None = None
+
+    def of(self, x: tf.Tensor) -> tf.Tensor:
+        found = tf.cast(x, self.value.dtype) == self.value
+        if self.axes:
+            found = found if self.columns is None else found | ~self.columns
+            found = tf.reduce_all(found, range(-self.axes, 0), keepdims=True)
+        return found if self.columns is None else found & self.columns
+
+
+@dataclass(frozen=True)
+class Padding:
+    """What marks padding in one input."""
+
+    marks: tuple[Mark, ...]
 
     def of(self, x: tf.Tensor) -> tf.Tensor:
         """True at padding, in a shape that broadcasts against `x`."""
-        found = [tf.cast(x, value.dtype) == value for value in self.values]
-        if self.by_timestep:
-            found = [tf.reduce_all(equal, -1, keepdims=True) for equal in found]
-        return tf.reduce_any(found, 0)
+        return functools.reduce(tf.logical_or, (mark.of(x) for mark in self.marks))
 
 
 def find(trace: Trace, x: tf.Tensor) -> Padding | None:
-    """The values that the network looks for in `x`, as a `Masking` layer does. Noise hides them."""
-    values, by_timestep, reached = {}, len(x.shape) > 1, trace.reached([x])
-    for op, seen, value in _comparisons(trace, reached):
-        history = list(trace.history(seen, _SAME | _REARRANGING | _MAGNITUDES | _POOLING))
-        kinds = {tensor.op.type for tensor in history}
-        is_direct, is_of_steps = history[-1] is x, _spans_last_axis(trace, op)
-        if op.type == "Greater" and (np.any(value) or not kinds & _MAGNITUDES):
-            continue
-        if not is_direct and (not is_of_steps or op.type == "Greater"):
-            continue
-        # The layers before may turn zeros into the value that is masked.
-        for own in [value] if is_direct else [value, np.zeros((), value.dtype)]:
-            values[own.tobytes()] = own
-        if is_of_steps:
-            same_steps = seen.shape[:-1].is_compatible_with(x.shape[:-1])
-            width, own_width = seen.shape[-1] or 0, x.shape[-1] or 0
-            by_timestep &= width == own_width or (same_steps and width > own_width)
-            by_timestep &= not any(_moves_last_axis(trace, tensor.op) for tensor in history)
-        else:
-            by_timestep &= bool(kinds & _POOLING) and not kinds & _REARRANGING
-    return Padding(tuple(values.values()), by_timestep) if values else None
-
-
-def _comparisons(
-    trace: Trace, reached: dict[int, tf.Tensor]
-) -> Iterator[tuple[tf.Operation, tf.Tensor, np.ndarray]]:
-    """Those of a tensor that was reached with a constant."""
+    """The values that the network looks for in `x`, and that noise would hide from it."""
+    reached, marks, others = trace.reached([x]), [], []
+    # A threshold on an image binarises it, and its black pixels are pixels like any other.
+    kinds = _EQUALITIES | (_THRESHOLDS if len(x.shape) < 4 else set())
     for op in trace.operations:
-        if op.type in ("Equal", "NotEqual", "Greater") and not preprocesses(trace, op):
-            seen, other = sorted(op.inputs, key=lambda given: id(given) not in reached)
-            if id(seen) in reached and (value := _constant(trace, other)) is not None:
-                yield op, seen, value
+        if op.type in kinds and reached.keys() & map(id, op.inputs) and not preprocesses(trace, op):
+            found = _as_masking_does(trace, x, op, reached)
+            marks += found
+            others += [op] * (not found and not trace.is_weighed(op))
+    if others:
+        with contextlib.suppress(*FAILURES):  # What cannot be tried depends on more than the input.
+            marks += _tried(Jumps(trace, x, others), x, others)
+    unique = {(mark.value.tobytes(), mark.axes, str(mark.columns)): mark for mark in marks}
+    return Padding(tuple(unique.values())) if marks else None
+
+
+def _as_masking_does(
+    trace: Trace, x: tf.Tensor, test: tf.Operation, reached: dict[int, tf.Tensor]
+) -> list[Mark]:
+    """If `test` asks whether a whole timestep has one value, wherever in the network that is."""
+    if test.type not in _EQUALITIES or not _spans_last_axis(trace, test):
+        return []
+    seen, other = sorted(test.inputs, key=lambda given: id(given) not in reached)
+    if (value := _constant(trace, other)) is None:
+        return []
+    history, values = list(trace.history(seen, _SAME | _REARRANGING)), [value]
+    if history[-1] is not x:  # The layers before may turn another value into the masked one.
+        behind = Jumps(trace, x, []).values_behind(test)
+        values += [np.zeros((), value.dtype), *(np.asarray(own, np.float32) for own in behind)]
+    same_steps = seen.shape[:-1].is_compatible_with(x.shape[:-1])
+    width, own_width = seen.shape[-1] or 0, x.shape[-1] or 0
+    by_timestep = len(x.shape) > 1 and (width == own_width or (same_steps and width > own_width))
+    by_timestep &= not any(_moves_last_axis(trace, tensor.op) for tensor in history)
+    return [Mark(own, int(by_timestep)) for own in values]
+
+
+def _tried(jumps: Jumps, x: tf.Tensor, tests: list[tf.Operation]) -> list[Mark]:
+    marks = []
+    for value in {0.0}.union(*map(jumps.values_behind, tests)):
+        if found := jumps.mark(value):
+            axes, columns = found
+            is_all = columns.all() or x.shape[-1] is None
+            marks.append(Mark(np.asarray(value, np.float32), axes, None if is_all else columns))
+    return marks
 
 
 def _constant(trace: Trace, tensor: tf.Tensor) -> np.ndarray | None:
@@ -77,7 +105,7 @@ def _constant(trace: Trace, tensor: tf.Tensor) -> np.ndarray | None:
         return None
     try:
         return np.asarray(trace.evaluate(tensor, {}))
-    except ValueError:
+    except FAILURES:
         return None
 
 
@@ -88,7 +116,7 @@ def _spans_last_axis(trace: Trace, comparison: tf.Operation) -> bool:
     axes = (
         _constant(trace, op.inputs[1]) for op in result.consumers() if op.type in ("Any", "All")
     )
-    return any(np.isin(own, (-1, result.shape.rank - 1)).any() for own in axes if own is not None)
+    return any(np.isin(own, (-1, result.shape.rank - 1)).all() for own in axes if own is not None)
 
 
 def _moves_last_axis(trace: Trace, op: tf.Operation) -> bool:

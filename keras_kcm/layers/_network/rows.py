@@ -17,7 +17,7 @@ from keras_kcm._core.keras_internals import function_graph, get_mask
 from keras_kcm.layers._network import axes
 from keras_kcm.layers._network.trace import Trace, kind, run_operation
 
-_BATCH_SIZES = np.array([7, 1009])
+_BATCH_SIZES = np.array([1, 1009])
 _UNKNOWN_SIZE = 101  # Of any other axis.
 _ON_SIZES = {"AddV2", "Cast", "ConcatV2", "ExpandDims", "FloorDiv", "GatherV2", "Identity"}
 _ON_SIZES |= {"Maximum", "Minimum", "Mul", "Pack", "Prod", "Reshape", "SelectV2", "Slice"}

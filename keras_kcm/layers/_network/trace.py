@@ -6,7 +6,7 @@ import random
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ _BODIES = {
     "If": ("then_branch", "else_branch"),
 }
 _READ_NO_VALUES = {"OnesLike", "Rank", "Shape", "Size", "ZerosLike"}
+FAILURES = ValueError, tf.errors.OpError  # Of `Trace.evaluate`.
 Result = TypeVar("Result")
 
 
@@ -66,13 +67,17 @@ class _Outermost(keras.Layer):
         self.built = True
 
     def run(self, job: Callable[[], Result]) -> Result:
-        results: list[Result] = []
-        self._job = lambda: results.append(job())
+        outcome: Future[Result] = Future()
+        self._job = lambda: outcome.set_result(job())
+        self._fail = outcome.set_exception
         self(tf.zeros(()))
-        return results[0]
+        return outcome.result()
 
     def call(self, unused: tf.Tensor) -> tf.Tensor:
-        self._job()
+        try:
+            self._job()
+        except Exception as error:  # Keras would report it as this layer's.
+            self._fail(error)
         return unused
 
 
@@ -229,7 +234,8 @@ def run_operation(op: tf.Operation, values: Sequence[Any]) -> list[tf.Tensor]:
         several = declared.number_attr or declared.type_list_attr
         count = op.get_attr(several) if declared.number_attr else len(op.inputs)
         arguments[name] = [next(inputs) for _ in range(count)] if several else next(inputs)
-    arguments |= {name: op.get_attr(name) for name in given[len(arguments) :]}
+    renamed = {"axis": "squeeze_dims"} if op.type == "Squeeze" else {}
+    arguments |= {name: op.get_attr(renamed.get(name, name)) for name in given[len(arguments) :]}
     return tf.nest.flatten(function(**arguments))
 
 

@@ -1,4 +1,4 @@
-"""Lets `fit`, `evaluate` and `predict` take lists of strings, as a KerasHub task's do."""
+"""Lets `fit`, `evaluate` and `predict` take their inputs as a KerasHub task's do."""
 
 import numbers
 from typing import Any
@@ -10,17 +10,27 @@ from keras_kcm._core.types import Tensors
 from keras_kcm.layers._network.preprocessor import text_as_tensors
 
 
-class TakesText(keras.Model):
+class TaskInputs(keras.Model):
+    """They take lists of strings, and use the preprocessor that `base` has when they are called."""
+
+    _traced_with = id(None)
+
+    def _ready(self, x: Tensors) -> Tensors:
+        if (preprocessor := id(getattr(self.base, "preprocessor", None))) != self._traced_with:
+            self.train_function = self.test_function = self.predict_function = None
+            self._traced_with = preprocessor
+        return text_as_tensors(x)
+
     def fit(self, x: Tensors = None, y: Tensors = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(held_out := kwargs.get("validation_data"), tuple | list):
             kwargs["validation_data"] = text_as_tensors(held_out[0]), *map(_array, held_out[1:])
-        return super().fit(text_as_tensors(x), _array(y), *args, **kwargs)
+        return super().fit(self._ready(x), _array(y), *args, **kwargs)
 
     def evaluate(self, x: Tensors = None, y: Tensors = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(text_as_tensors(x), _array(y), *args, **kwargs)
+        return super().evaluate(self._ready(x), _array(y), *args, **kwargs)
 
     def predict(self, x: Tensors, *args: Any, **kwargs: Any) -> Any:
-        return super().predict(text_as_tensors(x), *args, **kwargs)
+        return super().predict(self._ready(x), *args, **kwargs)
 
 
 def _array(y: Tensors) -> Tensors:
