@@ -163,7 +163,7 @@ class KCM(TaskInputs, keras_internals.Trainer):
         if self.mixup is None:
             return
         placed = self.smoothed.placement
-        if all(map(np.all, placed.discrete)):
+        if all(map(np.all, placed.discrete)) and not placed.is_stored:
             raise ValueError(
                 f"`mixup` has nothing to blend: '{self.base.name}' reads its input as integers, "
                 f"flags or text, as an Embedding does. Instead, {placed.advice_on_indices}"

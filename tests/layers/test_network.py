@@ -125,7 +125,8 @@ def test_float_masks_lengths_and_ids_are_found_behind_other_code(read):
 
 def test_a_stored_model_opens_although_a_new_one_would_be_refused():
     base = keras.Sequential([keras.Input((3,)), layers.Embedding(5, 2)])
-    config = kcm.KCM(base).get_config() | {"noise": kcm.KCM(dense_net(), 0.1).get_config()["noise"]}
+    allowed = kcm.KCM(dense_net(), 0.1, mixup=0.2).get_config()
+    config = allowed | {"base": kcm.KCM(base).get_config()["base"]}
     assert kcm.KCM.from_config(config).noise == kcm.noise.Gaussian(0.1)
 
 
@@ -157,9 +158,9 @@ def test_padding_that_custom_code_looks_for_is_left_alone(real):
 
 def untouched(function, x):
     """Which entries get no noise, when the base also computes `function` of them."""
-    inputs = keras.Input(x.shape[1:])
-    base = keras.Model(inputs, [layers.Identity()(inputs), function(inputs)])
-    return (kcm.KCM(base, 0.1)(x, training=True)[0].numpy() == x).tolist()
+    inputs = keras.Input(x.shape[1:], dtype=x.dtype)
+    base = keras.Model(inputs, [layers.Identity(dtype=x.dtype.name)(inputs), function(inputs)])
+    return (kcm.KCM(base, 0.1)(tf.constant(x), training=True)[0].numpy() == x).tolist()
 
 
 def test_so_is_it_in_a_saved_model_and_behind_a_rescaling(tmp_path):
@@ -175,6 +176,31 @@ def test_and_behind_dropout():
     present = layers.Lambda(lambda x: ops.sum(ops.cast(ops.sum(x, -1) > 0, "float32"), 1))
     function = keras.Sequential([layers.Dropout(0.01), present])
     assert untouched(function, np.float32([[[1, 2], [0, 0]]])) == [[[False] * 2, [True] * 2]]
+
+
+def test_a_column_of_indices_is_found_for_each_width():
+    model = kcm.KCM(layers.Lambda(lambda x: x[:, 1:] + looked_up(x[:, :1])), mixup=1.0)
+    model.compile("sgd", "mse", run_eagerly=True)
+    for width in 5, 6:
+        assert model.train_on_batch(np.ones((2, width)), np.full((2, width - 1), 2.0)) == 0
+
+
+def last_real_step(x, real):
+    return tf.gather(x, tf.reduce_sum(tf.cast(real, tf.int32), 1) - 1, batch_dims=1)
+
+
+@pytest.mark.parametrize(
+    ("padding", "dtype", "read"),
+    [
+        (0, "float32", lambda x: layers.GRU(2)(x, mask=ops.norm(x, axis=-1) > 0)),
+        (-9999, "float32", lambda x: layers.SimpleRNN(2)(x, mask=ops.not_equal(x[..., 0], -9999))),
+        (0, "float32", layers.Lambda(lambda x: last_real_step(x, tf.norm(x, axis=-1) > 0), (2,))),
+        (-99.9, "float64", lambda x: ops.cast(x[..., 0] > np.array([-99.9]), "float64")),
+    ],
+)
+def test_and_where_it_goes_to_an_rnn_or_a_lookup(padding, dtype, read):
+    x = np.array([[[1, 2], [3, 1], [padding] * 2, [padding] * 2]], dtype)
+    assert untouched(read, x) == [[[False] * 2] * 2 + [[True] * 2] * 2]
 
 
 def by_its_maximum(x):
@@ -197,11 +223,13 @@ def test_guards_and_thresholds_make_no_padding_of_black_pixels(function):
     assert not np.any(untouched(layers.Lambda(function), image))
 
 
-def test_nor_does_a_continuous_branch_and_a_flag_keeps_only_its_own_column():
-    x = np.float32([[1, 1, 0], [2, 1, 1]])
-    assert not np.any(untouched(lambda x: ops.where(x > 0, x, 0.1 * x), x))
-    flagged = untouched(lambda x: ops.cast(ops.equal(x[:, :1], 1), "float32"), x)
-    assert flagged == [[True, False, False], [False] * 3]
+@pytest.mark.parametrize("shape", [(2, 6), (2, 6, 1), (2, 3, 2)])
+def test_nor_do_continuous_branches_or_comparisons_that_are_features(shape):
+    x = np.float32([0, 0, 1, 0, 1, 1] * 2).reshape(shape)
+    functions = [lambda x: ops.where(x > 0, x, 0.1 * x), lambda x: ops.sign(x) * ops.sqrt(abs(x))]
+    functions += [lambda x: ops.cast(x > 0, "float32")] * (shape[-1] > 1)
+    for function in functions:
+        assert not np.any(untouched(function, x))
 
 
 def test_indices_are_found_within_a_saved_model(tmp_path):

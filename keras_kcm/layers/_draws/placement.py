@@ -42,6 +42,7 @@ class Placement:
     Attributes:
         noises: That of each input, or None.
         dtype: That of the noise.
+        is_stored: Whether it is of a model that is being loaded, which no new refusal applies to.
         is_cut: Whether `network` is the half after a cut.
         prefix: Tells its stored offsets from those of another placement in the same layer.
     """
@@ -61,7 +62,7 @@ class Placement:
         each = [noise.parts if noise else () for noise in noises]
         self.parts = [part for own in each for part in own]
         self._is_noisy = [any(part.additive for part in own) for own in each]
-        self._is_stored = _RESTORING.get()
+        self.is_stored = _RESTORING.get()
         if self.parts:
             self.check(self.facts(specs))
         if network.declared is not None:
@@ -79,7 +80,7 @@ class Placement:
     def _check(self, noise: Noise, index: int, spec: Specs, discrete: np.ndarray) -> None:
         if not np.all(discrete):
             noise.check_shape(spec.shape[1:])
-        if np.any(noise.moves() & discrete) and not self._is_stored:
+        if np.any(noise.moves() & discrete) and not self.is_stored:
             what = f"input {index} (shape {spec.shape})"
             if np.ndim(discrete):
                 columns = np.flatnonzero(discrete).tolist()

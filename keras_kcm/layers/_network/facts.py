@@ -61,6 +61,11 @@ class Facts:
     is_provisional: bool = False
     takes_any_batch: bool = False
 
+    def fit(self, inputs: list[Tensors]) -> bool:
+        """Whether the columns that they single out are those of these flattened inputs."""
+        pairs = zip(inputs, self.discrete, strict=True)
+        return all(flags.size == x.shape[-1] for x, flags in pairs if flags.ndim)
+
     def require_known(self, name: str) -> None:
         """Call it once the network has run, so that a fault of its own is reported first."""
         if self.is_provisional:

@@ -1,7 +1,5 @@
 """Tells the inputs that are quantities from those that noise or Mixup would turn into nonsense."""
 
-from collections.abc import Callable
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -95,25 +93,16 @@ def _scales(trace: Trace, op: tf.Operation) -> bool:
 def _columns(trace: Trace, x: tf.Tensor, read: list[tf.Tensor]) -> np.ndarray:
     """The columns in which a NaN reaches the indices. If none does, all count."""
 
-    def reach(columns: np.ndarray) -> bool:
+    def search(columns: np.ndarray) -> list[int]:
         trial = np.ones([size or 1 for size in x.shape])
         trial[..., columns] = np.nan
         known = {id(x): tf.cast(trial, x.dtype)}
-        return any(np.isnan(trace.evaluate(y, known)).any() for y in read)
-
-    return some_columns(np.isin(np.arange(x.shape[-1]), matching_columns(reach, x.shape[-1])), True)
-
-
-def matching_columns(holds: Callable[[np.ndarray], bool], width: int) -> list[int]:
-    """By halving, for a test that holds for several columns if it does for any of them."""
-
-    def search(columns: np.ndarray) -> list[int]:
-        if not holds(columns):
+        if not any(np.isnan(trace.evaluate(y, known)).any() for y in read):
             return []
         halves = np.array_split(columns, 2)
         return list(columns) if len(columns) == 1 else search(halves[0]) + search(halves[1])
 
-    return search(np.arange(width))
+    return some_columns(np.isin(np.arange(x.shape[-1]), search(np.arange(x.shape[-1]))), True)
 
 
 def some_columns(found: np.ndarray, otherwise: bool) -> np.ndarray:

@@ -1,20 +1,21 @@
 """Finds the padding that custom code looks for, by trying that code on made-up inputs.
 
 A mask can be written in many ways, and a guard against dividing by zero looks like some of them.
-They differ in that the network jumps when the least noise moves an input off its padding.
+They differ in that the network jumps when the least noise moves a whole step off its padding.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core.keras_internals import get_mask
-from keras_kcm.layers._network.indices import matching_columns
 from keras_kcm.layers._network.trace import FAILURES, Trace, kind
 
-_ANY_SIZE, _STEP = 4, 1e-3
+_ANY_SIZE, _STEP = 32, 1e-3
+_OF_LOOPS = "If", "TensorList", "While"
 
 
 class Jumps:
@@ -22,6 +23,8 @@ class Jumps:
 
     def __init__(self, trace: Trace, x: tf.Tensor, tests: Sequence[tf.Operation]) -> None:
         self._trace, self._x = trace, x
+        shapes = [op.outputs[0].shape for op in tests]
+        self._tests_each_step = x.shape[:-1] in shapes or x.shape[:-1].concatenate(1) in shapes
         given = [part for own in trace.inputs for part in (own, get_mask(own)) if part is not None]
         reads = (op.outputs[0] for op in trace.operations if op.type == "ReadVariableOp")
         given += [seed for seed in reads if seed.dtype.is_integer and seed.shape.rank]
@@ -32,7 +35,7 @@ class Jumps:
 
         def runs(op: tf.Operation) -> bool:
             try:
-                is_free = kind(op) not in ("If", "While") and not trace.is_weighed(op)
+                is_free = not (kind(op).startswith(_OF_LOOPS) or trace.is_weighed(op))
                 return is_free and bool(
                     trace.bodies(op) or [trace.evaluate(y, known) for y in op.outputs]
                 )
@@ -58,55 +61,42 @@ class Jumps:
                 for value in (0.0, 1.0)
                 for y in self._run(np.full(_shape(self._x), value), test.inputs)
             ]
-            if len(sides) == 4 and (slope := sides[2] - sides[3] - sides[0] + sides[1]):
-                yield float(np.float32((sides[1] - sides[0]) / slope))
+            if len(sides) == 4 and (slope := (sides[2] - sides[0]) - (sides[3] - sides[1])):
+                yield float(tf.cast((sides[1] - sides[0]) / slope, self._x.dtype))
 
-    def mark(self, value: float) -> tuple[int, np.ndarray] | None:
-        """Where that value makes the network jump, if anywhere.
+    def step_axes(self, value: float) -> int:
+        """How many of the last axes that value fills in a step that is masked; 0 if none is."""
+        shape, step = _shape(self._x), max(_STEP, 1e-5 * abs(value))
+        real = value + max(abs(value), 1) * np.random.default_rng(0).uniform(0.3, 0.9, shape)
+        early = np.indices(shape, sparse=True)[1] < shape[1] // 2
+        trials = np.where(early, real, value), np.where(early, value, real)
 
-        Returns how many of the last axes it has to fill, and in which columns.
-        """
-        full = np.full(_shape(self._x), value)
-        step = _STEP * max(abs(value), 1)
-        other = value + step * np.random.default_rng(0).uniform(300, 900, full.shape)
-        early = (
-            np.indices(full.shape)[min(full.ndim - 1, 1)] < full.shape[min(full.ndim - 1, 1)] // 2
-        )
-        # A masked mean jumps only beside real steps.
-        trials = [full, np.where(early, other, full), np.where(early, full, other)]
-        width = full.shape[-1]
+        def jumps(is_real: np.ndarray | bool) -> bool:
+            inputs = [np.where(is_real, real, x) for x in trials]
+            return any(self._jumps(x, s * step * (x == value)) for x in inputs for s in (1, -1))
 
-        def jumps(columns: np.ndarray, spoiled: np.ndarray | bool = False) -> bool:
-            inputs = (np.where(spoiled, other, x) for x in trials)
-            moved = np.isin(np.arange(width), columns)
-            return any(
-                self._jumps(x, s * step * moved * (x == value)) for x in inputs for s in (1, -1)
-            )
-
-        if not jumps(np.arange(width)):
-            return None
-        is_all = all(jumps(np.array([column])) for column in {0, width // 2, width - 1})
-        columns = np.arange(width) if is_all else matching_columns(jumps, width) or range(width)
-        for axes in range(full.ndim - 1, 0, -1):  # Does one other value among them end the jump?
-            spoiled = np.zeros(full.shape, bool)
-            spoiled[(..., *[0] * (axes - 1), columns[0])] = True
-            if not jumps(np.arange(width), spoiled):
-                return axes, np.isin(np.arange(width), columns)
-        return 0, np.isin(np.arange(width), columns)
+        if not jumps(False):
+            return 0
+        # If one real entry ends the jump for those beside it, the test is of steps, not entries.
+        for axes, column in itertools.product(range(len(shape) - 2, 0, -1), (0, -1)):
+            one_entry = np.zeros(shape[-axes:], bool)
+            one_entry.flat[column] = True
+            if not jumps(one_entry):
+                return axes
+        return int(self._tests_each_step)
 
     def _jumps(self, x: np.ndarray, change: np.ndarray) -> bool:
-        """Whether a result moves far, and hardly further for twice the change."""
-        answers = (self._run(x + size * change, self._ends) for size in range(3))
+        """Whether a result moves far, and then hardly further. A cube root would move 26% more."""
+        try:
+            answers = [self._run(x + size * change, self._ends) for size in range(3)]
+        except FAILURES:  # The network does not take such an input.
+            return False
         for results in zip(*answers, strict=True):
             if len({y.shape for y in results}) > 1:
                 return True
-            still, near, far = (
-                np.nan_to_num(np.float64(y), nan=1e30, posinf=1e30, neginf=1e30) for y in results
-            )
-            if np.any(
-                (abs(near - still) > 10 * abs(change).max())
-                & (abs(far - still) < 1.5 * abs(near - still))
-            ):
+            still, *moved = (np.nan_to_num(np.float64(y), True, 1e30, 1e30, 1e30) for y in results)
+            near, far = (abs(y - still) for y in moved)
+            if np.any((near > 10 * _STEP) & (far < 1.2 * near)):
                 return True
         return False
 

@@ -105,7 +105,7 @@ class Network:
         key = mode, tuple(map(_kind, flat))
         with self._lock:
             known = self._facts.get(key)
-            if known is None or (known.is_provisional and _are_real(flat)):
+            if known is None or not known.fit(flat) or (known.is_provisional and _are_real(flat)):
                 function = functools.partial(self, training=training)
                 job = functools.partial(self._find, function, layers, inputs, noisy)
                 self._facts[key] = in_a_thread(job, layers)

@@ -1,6 +1,5 @@
 """Where an input is padding, and must be left alone."""
 
-import contextlib
 import functools
 from dataclasses import dataclass
 
@@ -13,10 +12,8 @@ from keras_kcm.layers._network.trace import FAILURES, Trace
 
 _SAME = {"Cast", "Identity"}
 _REARRANGING = {"ExpandDims", "GatherV2", "Reshape", "Squeeze", "StridedSlice", "Transpose"}
-_EQUALITIES, _THRESHOLDS = (
-    {"Equal", "NotEqual"},
-    {"Greater", "GreaterEqual", "Less", "LessEqual", "Sign"},
-)
+_EQUALITIES = {"Equal", "NotEqual"}
+_THRESHOLDS = {"Greater", "GreaterEqual", "Less", "LessEqual", "Sign"}
 _LOOKUPS = {"GatherV2": 1, "OneHot": 0, "ResourceGather": 1}  # The position of the indices.
 
 
@@ -26,19 +23,14 @@ class Mark:
 
     Attributes:
         axes: How many of the last axes padding fills: 1 for a timestep, and 0 for single entries.
-        columns: The entries of the last axis that are looked at, if not all are.
     """
 
     value: np.ndarray
     axes: int
-    columns: np.ndarray | None = None
 
     def of(self, x: tf.Tensor) -> tf.Tensor:
         found = tf.cast(x, self.value.dtype) == self.value
-        if self.axes:
-            found = found if self.columns is None else found | ~self.columns
-            found = tf.reduce_all(found, range(-self.axes, 0), keepdims=True)
-        return found if self.columns is None else found & self.columns
+        return tf.reduce_all(found, range(-self.axes, 0), keepdims=True) if self.axes else found
 
 
 @dataclass(frozen=True)
@@ -62,10 +54,12 @@ def find(trace: Trace, x: tf.Tensor) -> Padding | None:
             found = _as_masking_does(trace, x, op, reached)
             marks += found
             others += [op] * (not found and not trace.is_weighed(op))
-    if others:
-        with contextlib.suppress(*FAILURES):  # What cannot be tried depends on more than the input.
-            marks += _tried(Jumps(trace, x, others), x, others)
-    unique = {(mark.value.tobytes(), mark.axes, str(mark.columns)): mark for mark in marks}
+    if others and len(x.shape) > 2:  # A table has no steps, and its comparisons are features.
+        jumps = Jumps(trace, x, others)
+        for value in {0.0}.union(*map(jumps.values_behind, others)):
+            if axes := jumps.step_axes(value):
+                marks.append(Mark(np.asarray(value, x.dtype.as_numpy_dtype), axes))
+    unique = {(mark.value.tobytes(), mark.axes): mark for mark in marks}
     return Padding(tuple(unique.values())) if marks else None
 
 
@@ -81,22 +75,15 @@ def _as_masking_does(
     history, values = list(trace.history(seen, _SAME | _REARRANGING)), [value]
     if history[-1] is not x:  # The layers before may turn another value into the masked one.
         behind = Jumps(trace, x, []).values_behind(test)
-        values += [np.zeros((), value.dtype), *(np.asarray(own, np.float32) for own in behind)]
+        values += [
+            np.zeros((), value.dtype),
+            *(np.asarray(own, x.dtype.as_numpy_dtype) for own in behind),
+        ]
     same_steps = seen.shape[:-1].is_compatible_with(x.shape[:-1])
     width, own_width = seen.shape[-1] or 0, x.shape[-1] or 0
     by_timestep = len(x.shape) > 1 and (width == own_width or (same_steps and width > own_width))
     by_timestep &= not any(_moves_last_axis(trace, tensor.op) for tensor in history)
     return [Mark(own, int(by_timestep)) for own in values]
-
-
-def _tried(jumps: Jumps, x: tf.Tensor, tests: list[tf.Operation]) -> list[Mark]:
-    marks = []
-    for value in {0.0}.union(*map(jumps.values_behind, tests)):
-        if found := jumps.mark(value):
-            axes, columns = found
-            is_all = columns.all() or x.shape[-1] is None
-            marks.append(Mark(np.asarray(value, np.float32), axes, None if is_all else columns))
-    return marks
 
 
 def _constant(trace: Trace, tensor: tf.Tensor) -> np.ndarray | None:
