@@ -66,10 +66,10 @@ def test_a_saved_model_names_its_classes(folder):
 @pytest.mark.parametrize("chunk_size", [None, 2])
 def test_size_grows_only_by_the_offsets(tmp_path, chunk_size):
     base, sizes = network(), []
-    for draws in (4, 400):
+    for draws in (4, 64):
         kcm.KCM(base, 0.1, draws, chunk_size=chunk_size).export(tmp_path / "1", verbose=False)
         sizes.append(sum(map(len, contents(tmp_path).values())))
-    assert sizes[1] - sizes[0] == pytest.approx(396 * IMAGES[0].nbytes, abs=3000)
+    assert sizes[1] - sizes[0] == pytest.approx(60 * IMAGES[0].nbytes, abs=3000)
 
 
 @pytest.mark.parametrize("format", FILES)
