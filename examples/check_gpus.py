@@ -99,7 +99,7 @@ def check(name, scope, on_the_device, on_the_cpu, tolerance):
             )
         outcome = f"differs by {error:.1e} of the CPU's answer, and may by {tolerance:.0e}"
     except Exception as failure:  # The other checks may still tell something.
-        error, outcome = np.inf, f"raised {failure!r}"
+        error, outcome = np.inf, f"raised {type(failure).__name__}: {failure}"
     print(f"{'ok' if error <= tolerance else 'FAILED':7}{name}: {outcome}", flush=True)
     return error <= tolerance
 

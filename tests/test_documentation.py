@@ -13,7 +13,7 @@ import pytest
 
 import keras_kcm
 from keras_kcm import cli
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GPU_CHECK = ROOT / "examples/check_gpus.py"
@@ -32,31 +32,30 @@ def test_example(script, tmp_path, monkeypatch, capsys):
     assert all(float(score) > (85 if percent else 0.85) for score, percent in scores), scores
 
 
-def check_gpus(monkeypatch, *arguments):
-    monkeypatch.setattr("sys.argv", [str(GPU_CHECK), *arguments])
-    with pytest.raises(SystemExit) as ending:
-        runpy.run_path(str(GPU_CHECK), run_name="__main__")
-    return ending.value.code
+FAULTY = """
+import keras, runpy, sys
+call = keras.layers.Dense.call
+keras.layers.Dense.call = lambda layer, x: call(layer, x) * (
+    1.5 if layer.kernel.value.device.endswith("CPU:1") else 1
+)
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
 
 
 def test_the_gpu_check_does_not_pass_without_a_gpu(monkeypatch):
-    assert "--cpu" in check_gpus(monkeypatch)
+    monkeypatch.setattr("sys.argv", [str(GPU_CHECK)])
+    with pytest.raises(SystemExit, match="--cpu"):
+        runpy.run_path(str(GPU_CHECK), run_name="__main__")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_faulty", [False, True])
-def test_the_gpu_check_on_logical_devices(is_faulty, monkeypatch, capsys):
-    call = keras.layers.Dense.call
-
-    def wrong_on_the_second_device(layer, x):
-        return call(layer, x) * (1.5 if layer.kernel.value.device.endswith("CPU:1") else 1)
-
-    if is_faulty:
-        monkeypatch.setattr(keras.layers.Dense, "call", wrong_on_the_second_device)
-    assert check_gpus(monkeypatch, "--cpu") == is_faulty
-    output = capsys.readouterr().out
-    verdicts = re.findall(r"^(\w+) .* differs by", output, re.M)
-    assert verdicts == ["FAILED" if is_faulty else "ok"] * 7, output
+def test_the_gpu_check_on_logical_devices(is_faulty):
+    """In a process of its own, since two strategies in one would share their collectives' keys."""
+    done = python(*["-c", FAULTY] * is_faulty, GPU_CHECK, "--cpu", check=False)
+    verdicts = re.findall(r"^(\w+) .* differs by", done.stdout, re.M)
+    assert verdicts == ["FAILED" if is_faulty else "ok"] * 7, done.stdout + done.stderr[-2000:]
+    assert done.returncode == is_faulty
 
 
 def test_docstrings():

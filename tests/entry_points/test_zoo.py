@@ -21,6 +21,10 @@ from tests.models.zoo import BATCH, ZOO
 
 NOISE = 1e-7
 FILES = {"tf_saved_model": "1", "litert": "model.tflite", "onnx": "model.onnx"}
+# These are in the zoo for what they do in training, and are slow to trace. Each goes through a third
+# of the entry points, and with `pytest --exhaustive` through all.
+FOR_TRAINING = {"dropouts", "recurrent_dropout", "convolutional_rnn", "recurrent_cells", "cut_mix"}
+FOR_TRAINING |= {name for name in ZOO if "augmentations" in name or "loss" in name}
 # By the words of the advice, the entry points at which a base gets it.
 REFUSED = {
     "Export `model.base`": {
@@ -271,8 +275,14 @@ def check(name, entry_point, folder):
     assert set(remedies_needed(name, entry_point, folder)) == expected
 
 
+def pytest_generate_tests(metafunc):
+    cases, is_exhaustive = [], metafunc.config.getoption("exhaustive")
+    for row, name in enumerate(name for name in ZOO if "keras_hub" not in name):
+        step = 3 if name in FOR_TRAINING and not is_exhaustive else 1
+        cases += [(name, entry_point) for entry_point in list(ENTRY_POINTS)[row % step :: step]]
+    metafunc.parametrize(("name", "entry_point"), cases)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
-@pytest.mark.parametrize("name", [name for name in ZOO if "keras_hub" not in name])
 def test_it_gives_the_answer_of_the_base(name, entry_point, tmp_path):
     check(name, entry_point, tmp_path)
