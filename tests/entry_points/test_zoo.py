@@ -21,8 +21,8 @@ from tests.models.zoo import BATCH, ZOO
 
 NOISE = 1e-7
 FILES = {"tf_saved_model": "1", "litert": "model.tflite", "onnx": "model.onnx"}
-# These are in the zoo for what they do in training, and are slow to trace. Each goes through a third
-# of the entry points, and with `pytest --exhaustive` through all.
+# These are in the zoo for what they do in training, and are slow to trace. Each goes through a
+# third of the entry points, and with `pytest --exhaustive` through all.
 FOR_TRAINING = {"dropouts", "recurrent_dropout", "convolutional_rnn", "recurrent_cells", "cut_mix"}
 FOR_TRAINING |= {name for name in ZOO if "augmentations" in name or "loss" in name}
 # By the words of the advice, the entry points at which a base gets it.

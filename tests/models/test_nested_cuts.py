@@ -74,8 +74,8 @@ def test_the_features_are_a_layer_of_that_name_or_what_feeds_the_head():
     np.testing.assert_allclose(pooled.up_to(pooled.features())(X), np.cos(X), 1e-5)
 
 
-def test_a_nested_model_that_is_called_in_inference_mode_stays_in_it():
-    inner = [layers.Dropout(0.5), layers.Dense(4, name="cut"), layers.BatchNormalization()]
+def test_a_nested_model_that_is_called_with_a_mode_runs_as_in_the_base():
+    inner = [layers.BatchNormalization(), layers.Dense(4, name="cut"), layers.BatchNormalization()]
     inputs = keras.Input((4,))
     base = keras.Model(
         inputs, keras.Sequential([keras.Input((4,)), *inner])(inputs, training=False)
