@@ -83,6 +83,11 @@ def test_a_compiled_loss_without_its_list_fails_loudly():
         hooks.compiled_losses(model)
 
 
+def test_preprocessing_layers_are_told_from_others():
+    layers = keras.layers.Rescaling(1.0), keras.layers.Equalization(), keras.layers.Dense(1)
+    assert list(map(hooks.is_preprocessing, layers)) == [True, True, False]
+
+
 def test_a_layer_knows_if_it_is_trained_within_another():
     class Asking(keras.Layer):
         def call(self, x):

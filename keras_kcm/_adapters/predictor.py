@@ -16,7 +16,7 @@ from keras_kcm._core.graphs import compiled, operation_types
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.layers._draws.pairing import to_rank
 from keras_kcm.layers._network.facts import Facts
-from keras_kcm.layers._network.inputs import conform, declared_inputs
+from keras_kcm.layers._network.inputs import conform, declared_inputs, is_stateful
 from keras_kcm.layers._network.padding import marked_by
 from keras_kcm.layers._network.saved_function import SavedFunction, is_saved_model
 from keras_kcm.layers.reusable import Reusable
@@ -79,7 +79,7 @@ class Predictor:
     def require_batches_of(self, size: int | None) -> None:
         """Raises if the model takes only batches of another size, or remembers earlier ones."""
         own = self._forward.outputs[0].shape[:1].num_elements()
-        if any(getattr(layer, "stateful", False) for layer in self.network.layers):
+        if is_stateful(self.network.layers):
             raise ValueError(
                 f"'{self.network.name}' carries a state from one batch to the next, so each pass "
                 "would change its answer. Copy its weights to one built with `stateful=False`."

@@ -111,15 +111,27 @@ def under_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def keras_export_format() -> str | None:
-    """`"onnx"` or `"litert"` while Keras's own exporter traces a layer, which it is not told."""
-    frame = inspect.currentframe()
+def _keras_exporters() -> Iterator[str]:
+    """The modules of Keras's own exporters among the callers. They tell a layer nothing."""
+    frame, package = inspect.currentframe(), "keras.src.export."
     while frame is not None:
-        package, _, module = frame.f_globals.get("__name__", "").rpartition(".")
-        if package == "keras.src.export" and module in ("onnx", "litert"):
-            return module
+        if (name := frame.f_globals.get("__name__", "")).startswith(package):
+            yield name.removeprefix(package)
         frame = frame.f_back
-    return None
+
+
+def in_keras_export() -> bool:
+    return any(_keras_exporters())
+
+
+def keras_export_format() -> str | None:
+    """`"onnx"` or `"litert"` while Keras's own exporter for that format traces a layer."""
+    return next((name for name in _keras_exporters() if name in ("onnx", "litert")), None)
+
+
+def is_preprocessing(layer: keras.Layer) -> bool:
+    """Whether it is one of Keras's preprocessing layers, which have no public base class."""
+    return type(layer).__module__.startswith("keras.src.layers.preprocessing.")
 
 
 class ThrowawayScope(keras.StatelessScope):
@@ -211,16 +223,6 @@ class Trainer(keras.Model):
         if isinstance(value, tf.distribute.DistributedValues):
             return self.distribute_strategy.experimental_local_results(value)[0]
         return value
-
-
-def in_keras_export() -> bool:
-    """Whether one of Keras's own exporters is among the callers. It tells a layer nothing."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("keras.src.export."):
-            return True
-        frame = frame.f_back
-    return False
 
 
 @contextlib.contextmanager

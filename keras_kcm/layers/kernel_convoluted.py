@@ -24,7 +24,6 @@ from keras_kcm.layers._network.preprocessor import has_preprocessor
 from keras_kcm.layers.reusable import as_layer
 from keras_kcm.noise import config as noise_config
 from keras_kcm.noise import sampling as schemes
-from keras_kcm.noise.base import Noise
 
 OPTIONS = ["num_samples", "gradient_samples", "inference_samples", "sampling", "share_noise"]
 OPTIONS += ["inference", "chunk_size", "seed", "at", "independent_rows"]
@@ -155,7 +154,7 @@ class KernelConvoluted(SeededLayer):
                 f"`gradient_samples` ({self.gradient_samples}) cannot exceed `num_samples` "
                 f"({self.num_samples}). Lower it, or leave it out to use every draw."
             )
-        served = _parts(self.inference_noise)
+        served = noise_config.parts_of(self.inference_noise)
         if self._served.value is None and (self.inference_samples or 1) > 1:
             raise ValueError(
                 "With `inference_noise=None` there is nothing to average at inference. Leave "
@@ -166,7 +165,9 @@ class KernelConvoluted(SeededLayer):
         self.inference_draws = self.inference_samples or default
         if self.sampling != "antithetic":
             return
-        if skewed := [noise for noise in _parts(self.noise) + served if not noise.symmetric]:
+        if skewed := [
+            noise for noise in noise_config.parts_of(self.noise) + served if not noise.symmetric
+        ]:
             raise ValueError(
                 f"`sampling='antithetic'` needs noise known to be symmetric about 0, got "
                 f"{skewed[0]}. Use `sampling='iid'`."
@@ -221,7 +222,7 @@ class KernelConvoluted(SeededLayer):
     def _specs(self, input_shape: Shapes) -> Specs:
         declared, stateful = (
             input_forms.declared_inputs(self.layer),
-            input_forms.is_stateful(self.layer),
+            input_forms.is_stateful(all_layers(self.layer)),
         )
         specs = keras.tree.map_shape_structure(
             lambda shape: keras.KerasTensor(shape if stateful else (None, *shape[1:])), input_shape
@@ -239,7 +240,7 @@ class KernelConvoluted(SeededLayer):
 
     def _place(self) -> str:
         has_views = self._served.value != SAME and not all(
-            part.additive for part in _parts(self.inference_noise)
+            part.additive for part in noise_config.parts_of(self.inference_noise)
         )
         return f"{self.at}, with views of the input" if self.at and has_views else self.at or ""
 
@@ -393,10 +394,6 @@ def stored_noises(config: Config) -> Config:
     """The noises that `options` described, as arguments."""
     names = [name for name in ("noise", "inference_noise") if config.get(name, SAME) != SAME]
     return {name: noise_config.deserialize(config[name]) for name in names}
-
-
-def _parts(noises: Any) -> list[Noise]:
-    return [part for noise in keras.tree.flatten(noises) if noise for part in noise.parts]
 
 
 class _Untracked:

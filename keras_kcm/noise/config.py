@@ -72,6 +72,11 @@ def as_noises(value: Any) -> Any:
     return as_noise(value)
 
 
+def parts_of(noises: Any) -> list[Noise]:
+    """Every part of what `as_noises` returned."""
+    return [part for noise in keras.tree.flatten(noises) if noise for part in noise.parts]
+
+
 def serialize(noise: Any) -> Any:
     """Describes what `as_noises` returned in JSON values."""
     if noise is None:

@@ -19,9 +19,8 @@ class Budget:
         if norm not in ("inf", "linf", np.inf, 2, "2", "l2"):
             raise ValueError(f'`norm` must be "inf" or 2, got {norm!r}.')
         examples, facts = predictor.examples, predictor.facts
-        has_fixed = predictor.has_padding or any(map(np.any, facts.discrete))
-        self._fixed = predictor.fixed if has_fixed else lambda rows: tf.constant(False)
-        self._dtype = predictor.dtype
+        self._has_fixed = predictor.has_padding or any(map(np.any, facts.discrete))
+        self._predictor = predictor
         self.euclidean = norm in (2, "2", "l2")
         self.epsilon = examples.per_feature(examples.per_input(epsilon, "epsilon"), "epsilon")
         if not (np.isfinite(self.epsilon) & (self.epsilon >= 0)).all():
@@ -32,7 +31,8 @@ class Budget:
         self.low, self.high = _box(examples, clip, self._fixed_in(examples.rows))
 
     def _fixed_in(self, rows: np.ndarray) -> np.ndarray:
-        return np.asarray(self._fixed(tf.constant(rows, self._dtype)))
+        predictor = self._predictor
+        return np.asarray(self._has_fixed and predictor.fixed(predictor.tensor(rows)))
 
     def start(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Uniform draws from the ball around each row, clipped to the box."""
@@ -53,7 +53,7 @@ class Budget:
             tf.constant(value.astype(point.dtype.as_numpy_dtype))
             for value in (self.epsilon, step, self.low, self.high)
         )
-        fixed, zeros = self._fixed(origin), tf.zeros_like(origin)
+        fixed, zeros = self._has_fixed and self._predictor.fixed(origin), tf.zeros_like(origin)
         gradient = tf.where(fixed, zeros, gradient)
         if self.euclidean:
             # A feature that presses against the box would waste its share of the step.

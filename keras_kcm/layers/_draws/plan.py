@@ -11,7 +11,7 @@ from keras_kcm.layers._draws.placement import Placement
 from keras_kcm.layers._network.inputs import noise_per_input
 from keras_kcm.layers._network.network import Network
 from keras_kcm.noise import Compose
-from keras_kcm.noise.config import as_noise
+from keras_kcm.noise.config import as_noise, parts_of
 
 SAME = "same"
 
@@ -84,7 +84,7 @@ class Plans:
 
     def _split(self, noise: Any) -> Plan:
         """Views act on the input, and additive noise after the cut."""
-        parts = [part for own in keras.tree.flatten(noise) if own for part in own.parts]
+        parts = parts_of(noise)
         views, added = ([p for p in parts if p.additive == flag] for flag in (False, True))
         if not added and views:
             return self._on_input(noise, "view_")

@@ -12,6 +12,7 @@ from keras_kcm._core import graphs
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.layers._draws.probabilities import ClassAxes
 from keras_kcm.layers._network import indices, outputs, padding, precision, rows, tf32
+from keras_kcm.layers._network.inputs import is_stateful
 from keras_kcm.layers._network.padding import Padding
 from keras_kcm.layers._network.rows import Rows
 from keras_kcm.layers._network.trace import Trace
@@ -93,9 +94,8 @@ def from_a_trace(
     dense = {i: y for i, y in enumerate(trace.outputs) if isinstance(y, tf.Tensor)}
     axes = {i: outputs.class_axes(trace, y) for i, y in dense.items()}
     types = {op.type for op in trace.operations}
-    is_stateful = any(getattr(layer, "stateful", False) for layer in layers)
     batched = [x for x in (*trace.inputs, *dense.values()) if x is not None and x.shape.rank]
-    takes_any_batch = not is_stateful and all(x.shape[0] is None for x in batched)
+    takes_any_batch = not is_stateful(layers) and all(x.shape[0] is None for x in batched)
     sources = [x for x, has_noise in zip(trace.inputs, noisy, strict=True) if has_noise]
     return Facts(
         discrete=discrete,

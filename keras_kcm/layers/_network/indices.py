@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm._core.keras_internals import all_layers
+from keras_kcm._core.keras_internals import all_layers, is_preprocessing
 from keras_kcm.layers._network.trace import FAILURES, Trace
 
 # An Embedding shows itself by its cast, and reads quantities where it is tied to the head.
@@ -77,7 +77,7 @@ def preprocesses(trace: Trace, op: tf.Operation) -> bool:
     """Whether `op` is part of a preprocessing layer of Keras's that takes quantities."""
     lookups = (*_INDEX_LAYERS, keras.layers.Embedding)
     return any(
-        type(call.layer).__module__.startswith("keras.src.layers.preprocessing.")
+        is_preprocessing(call.layer)
         and not any(isinstance(part, lookups) for part in all_layers(call.layer))
         for call in trace.owners(op)
     )

@@ -1,11 +1,11 @@
 """The inputs that a wrapped layer declares, and the forms in which users pass them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
 
-from keras_kcm._core.keras_internals import all_layers, get_mask, with_mask
+from keras_kcm._core.keras_internals import get_mask, with_mask
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.layers._network.preprocessor import has_preprocessor, text_as_tensors
 from keras_kcm.noise.base import Noise
@@ -100,6 +100,6 @@ def noise_per_input(layer: keras.Layer, noise: Any, specs: Specs) -> list[Noise 
     return flat
 
 
-def is_stateful(layer: keras.Layer) -> bool:
-    """Whether `layer` carries a state for each row from one batch to the next."""
-    return any(getattr(part, "stateful", False) for part in all_layers(layer))
+def is_stateful(layers: Iterable[keras.Layer]) -> bool:
+    """Whether any carries a state for each row from one batch to the next."""
+    return any(getattr(layer, "stateful", False) for layer in layers)

@@ -21,14 +21,10 @@ def without_a_trace(
     function: Callable[[Tensors], Tensors], layers: Sequence[keras.Layer], examples: Tensors
 ) -> facts.Facts:
     """From real or made-up `examples`. Raises if the network does not run on them."""
-
-    def run() -> list[Tensors]:
-        with ThrowawayScope():
-            return keras.tree.flatten(function(examples))
-
+    repeats = _are_equal(_outputs(function, examples), _outputs(function, examples))
     return dataclasses.replace(
         provisional(layers, examples),
-        unrepeatable=None if _are_equal(run(), run()) else facts.DRAWS,
+        unrepeatable=None if repeats else facts.DRAWS,
         discrete=find_indices(function, examples),
         is_provisional=False,
     )
@@ -56,8 +52,7 @@ def find_indices(function: Callable[[Tensors], Tensors], examples: Tensors) -> l
         inputs = list(flat)
         if change is not None:
             inputs[index] = with_mask(flat[index] + change, get_mask(flat[index]))
-        with ThrowawayScope():
-            return keras.tree.flatten(function(keras.tree.pack_sequence_as(examples, inputs)))
+        return _outputs(function, keras.tree.pack_sequence_as(examples, inputs))
 
     def is_index(index: int, where: np.ndarray) -> bool:
         try:
@@ -81,6 +76,11 @@ def find_indices(function: Callable[[Tensors], Tensors], examples: Tensors) -> l
 def ones_like(specs: Specs) -> Tensors:
     flat = [like(spec, _ones) for spec in keras.tree.flatten(specs)]
     return keras.tree.pack_sequence_as(specs, flat)
+
+
+def _outputs(function: Callable[[Tensors], Tensors], inputs: Tensors) -> list[Tensors]:
+    with ThrowawayScope():
+        return keras.tree.flatten(function(inputs))
 
 
 def _are_equal(left: list[Tensors], right: list[Tensors]) -> bool:
