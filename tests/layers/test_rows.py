@@ -59,6 +59,8 @@ NOT_ALONE = {
     "first": lambda x: x - x[:1],
     "running sum": lambda x: ops.cumsum(x, 0),
     "count": lambda x: x / ops.cast(size(x), "float32"),
+    "count in Python": lambda x: x / (x.shape[0] or 1),
+    "cast count": lambda x: x / ops.cast(x.shape[0] or 1, "float32"),
     "capped count": lambda x: x * ops.cast(ops.minimum(size(x), 4), "float32"),
     "position": lambda x: x + ops.cast(ops.arange(size(x)), "float32")[:, None, None],
     "shuffled": lambda x: ops.reshape(ops.transpose(x, (1, 0, 2)), (-1, 6, 6)),

@@ -7,6 +7,7 @@ import keras
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.layers._network.graph import Route, Step, routes, symbolic
+from keras_kcm.layers._network.inputs import is_keras
 
 
 def cut(model: keras.Model, layer: keras.Layer) -> tuple[keras.Model, keras.Model]:
@@ -127,16 +128,10 @@ def _divide(
     return [step for step in steps if step in later], [point, *bypassing]
 
 
-def _is_keras(layer: keras.Layer) -> bool:
-    """Whether `layer` itself runs nothing but Keras's own code."""
-    code = (type(layer), getattr(layer, "activation", None), getattr(layer, "function", None))
-    return all(getattr(part, "__module__", "").startswith("keras.") for part in code if part)
-
-
 def _can_run_twice(operation: keras.Operation) -> bool:
     """Whether it certainly has no state to move and no loss to add."""
     return not isinstance(operation, keras.Layer) or all(
-        _is_keras(part) and not (part.activity_regularizer or part.non_trainable_variables)
+        is_keras(part) and not (part.activity_regularizer or part.non_trainable_variables)
         for part in all_layers(operation)
     )
 
@@ -144,4 +139,4 @@ def _can_run_twice(operation: keras.Operation) -> bool:
 def _may_attach_logits(layer: keras.Layer) -> bool:
     heads = (keras.activations.sigmoid, keras.activations.softmax)
     is_head = isinstance(layer, keras.layers.Softmax) or getattr(layer, "activation", None) in heads
-    return is_head or not _is_keras(layer)
+    return is_head or not is_keras(layer)

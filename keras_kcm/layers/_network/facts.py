@@ -12,7 +12,7 @@ from keras_kcm._core import graphs
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.layers._draws.probabilities import ClassAxes
 from keras_kcm.layers._network import indices, outputs, padding, precision, rows, tf32
-from keras_kcm.layers._network.inputs import is_stateful
+from keras_kcm.layers._network.inputs import is_keras, is_stateful
 from keras_kcm.layers._network.padding import Padding
 from keras_kcm.layers._network.rows import Rows
 from keras_kcm.layers._network.trace import Trace
@@ -97,6 +97,10 @@ def from_a_trace(
     batched = [x for x in (*trace.inputs, *dense.values()) if x is not None and x.shape.rank]
     takes_any_batch = not is_stateful(layers) and all(x.shape[0] is None for x in batched)
     sources = [x for x, has_noise in zip(trace.inputs, noisy, strict=True) if has_noise]
+    reach = rows.read(trace) if takes_any_batch else Rows.MIXED
+    is_custom = not layers or not all(map(is_keras, layers))
+    if reach is Rows.ALONE and is_custom and rows.counts_in_python(function, specs, trace):
+        reach = Rows.MIXED
     return Facts(
         discrete=discrete,
         padding=[None if x is None else padding.find(trace, x) for x in quantities],
@@ -106,7 +110,7 @@ def from_a_trace(
         output_dtypes={index: y.dtype for index, y in dense.items()},
         class_axes={index: found for index, found in axes.items() if found is not None},
         activations={index: outputs.activation(trace, y) for index, y in dense.items()},
-        rows=rows.read(trace) if takes_any_batch else Rows.MIXED,
+        rows=reach,
         width=_width(trace),
         is_random=any("Random" in name or name.endswith("Multinomial") for name in types),
         unrepeatable=_unrepeatable(types, layers),

@@ -103,3 +103,9 @@ def noise_per_input(layer: keras.Layer, noise: Any, specs: Specs) -> list[Noise 
 def is_stateful(layers: Iterable[keras.Layer]) -> bool:
     """Whether any carries a state for each row from one batch to the next."""
     return any(getattr(layer, "stateful", False) for layer in layers)
+
+
+def is_keras(layer: keras.Layer) -> bool:
+    """Whether `layer` itself runs nothing but Keras's own code."""
+    code = (type(layer), getattr(layer, "activation", None), getattr(layer, "function", None))
+    return all(getattr(part, "__module__", "").startswith("keras.") for part in code if part)

@@ -7,13 +7,15 @@ worked out for two batch sizes side by side, and one that differs between them c
 
 import enum
 import graphlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm._core.keras_internals import function_graph, get_mask
+from keras_kcm._core.keras_internals import function_graph, get_mask, with_mask
+from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.layers._network import axes
 from keras_kcm.layers._network.trace import Trace, kind, run_operation
 
@@ -56,6 +58,33 @@ def read(trace: Trace) -> Rows:
         return Rows.MIXED
     is_known = reader.is_sure and all(isinstance(s, _Axis) and s == _Axis(0) for s in states)
     return Rows.ALONE if is_known else Rows.UNKNOWN
+
+
+def counts_in_python(function: Callable[[Tensors], Tensors], specs: Specs, trace: Trace) -> bool:
+    """Whether a float in the graph follows the batch size, once that is a Python number.
+
+    `trace` is of any batch size, where `x.shape[0] or 1` is a constant like any other.
+    """
+
+    def floats(of: Trace) -> set[bytes]:
+        made = (op.outputs[0] for op in of.operations if op.type in ("Cast", "Const"))
+        values = (tf.get_static_value(x) for x in made if x.dtype.is_floating)
+        return {np.unique(value).tobytes() for value in values if value is not None}
+
+    def floats_at(size: int) -> set[bytes]:
+        def sized(spec: Specs) -> Specs:
+            if not isinstance(spec, keras.KerasTensor):
+                return spec
+            own = keras.KerasTensor((size, *spec.shape[1:]), spec.dtype)
+            return with_mask(own, sized(get_mask(spec)))
+
+        return floats(Trace(function, keras.tree.map_structure(sized, specs)))
+
+    try:
+        found = floats_at(int(_BATCH_SIZES[1]))
+        return not found <= floats(trace) and found != floats_at(2)
+    except Exception:  # The user's code refuses that many rows.
+        return True
 
 
 class _Reader:
