@@ -13,16 +13,13 @@ x, x_test, y, y_test = train_test_split(
     digits.images[..., None] / 16, digits.target, test_size=500, random_state=0
 )
 
-model = keras.Sequential(
-    [
-        keras.Input((8, 8, 1)),
-        layers.Flatten(),
-        layers.Dense(256, "relu"),
-        layers.Dense(10, "softmax"),
-    ]
-)
-rate = keras.optimizers.schedules.CosineDecay(0.01, decay_steps=750)
-model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
+
+def build():
+    steps = [layers.Flatten(), layers.Dense(256, "relu"), layers.Dense(10, "softmax")]
+    model = keras.Sequential([keras.Input((8, 8, 1)), *steps])
+    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, decay_steps=750))
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
 
 
 def specks(batch):
@@ -34,7 +31,7 @@ def grain(batch):
 
 
 verdict = kcm.compare(
-    model,
+    build,
     x,
     y,
     x_test,
@@ -46,6 +43,7 @@ verdict = kcm.compare(
     validation=0.4,
     epochs=30,
     out="runs/digits-demo",
+    resume=True,  # `specks` and `grain` are as they were, if this has run before.
 )
 print(f"\n{verdict}\n")
 print(f"Test accuracy: {verdict.accuracy:.1%}. The report is runs/digits-demo/report.html.")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from keras_kcm import cli
-from keras_kcm._runs import trainer
+from keras_kcm._runs import epochs, trainer
 
 MOONS = ["--data", "moons", "--rule", "erm"]
 
@@ -20,7 +20,7 @@ def read(path):
 
 def contents(folder):
     """Every file under `folder`, by its path from there."""
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name[0] != ".")
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
@@ -36,13 +36,18 @@ class Epochs:
 
     def __init__(self, monkeypatch):
         self.done, self.interrupt_at = 0, None
-        monkeypatch.setattr(trainer, "_epoch", self._epoch)
+        monkeypatch.setattr(epochs, "fit", self._fit)
         monkeypatch.setattr(trainer, "_result", self._result)
 
     def interrupt_after(self, epochs):
         self.interrupt_at = self.done + epochs
 
-    def _epoch(self, run, model, index, callback):
+    def _fit(self, run, model, history, folder, after_steps, after_an_epoch):
+        for index in range(len(history), run.settings.epochs):
+            history.append(self._epoch(model, index))
+            after_an_epoch()
+
+    def _epoch(self, model, index):
         if self.done == self.interrupt_at:
             self.interrupt_at = None
             raise KeyboardInterrupt

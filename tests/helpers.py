@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from keras_kcm._runs import recipe
+
 ROOT = Path(__file__).parent.parent
 
 KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
@@ -77,3 +79,11 @@ def moved(images, flipped, down, right):
 def six_views(function, images):
     views = [(0, 0, 0), (1, 0, 0), (0, 1, 1), (1, -1, -1), (0, 1, -1), (1, -1, 1)]
     return np.mean([function(moved(images, *view)) for view in views], axis=0)
+
+
+def by_the_recipe(settings, shape, outputs, statistics, for_training=True):
+    """A built-in network, wrapped as a run with these settings wraps it."""
+    keras.utils.set_random_seed(settings.seed)
+    base = recipe.application(settings, shape, outputs, statistics, for_training)
+    unit = np.array(statistics["std"]) if settings.noise_units == "normalised" else 1
+    return recipe.wrap(base, settings, unit, for_training=for_training)

@@ -40,6 +40,7 @@ def with_at():
 
 
 def _compare(model, x, y, out, **options):
+    options |= {"resume": True}
     options |= {"num_samples": 1, "alpha": 0, "seeds": 1, "epochs": 2, "verbose": False}
     return kcm.compare(model, x[:40], y[:40], x[40:], y[40:], out=out, **options)
 

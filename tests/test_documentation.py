@@ -30,6 +30,10 @@ def test_example(script, tmp_path, monkeypatch, capsys):
     scores = re.findall(r"(?:Test accuracy[^:]*:|[Tt]est R\^2:?|clean) ([\d.]+)(%?)", output)
     assert scores, "An example prints how well its model does."
     assert all(float(score) > (85 if percent else 0.85) for score, percent in scores), scores
+    if "kcm.compare(" in script.read_text("utf-8"):
+        monkeypatch.setattr(keras.Model, "fit", None)
+        runpy.run_path(str(script), run_name="__main__")
+        assert capsys.readouterr().out.split("\n\n")[1:] == output.split("\n\n")[1:]
 
 
 FAULTY = """
@@ -80,7 +84,8 @@ def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     steps = [keras.layers.Conv2D(2, 3), keras.layers.GlobalAveragePooling2D()]
     scope["convnet"] = keras.Sequential([keras.Input((8, 8, 3)), *steps])
     for code in blocks(page, "python"):
-        exec(code, scope)
+        for _ in range(1 + ("kcm.compare(" in code and 'out="' in code)):  # It must resume too.
+            exec(code, scope)
     exports = re.search(r"\.export\(|export_vote\(", "".join(blocks(page, "python")))
     assert bool(list(tmp_path.rglob("saved_model.pb"))) == bool(exports)
 

@@ -64,16 +64,6 @@ def test_the_functions_of_calls_loops_and_branches_are_found():
     assert "Exp" in {op.type for op in hooks.function_graph(loop, "body").get_operations()}
 
 
-def test_weights_that_are_spared_decay_are_read():
-    optimizer, weights = keras.optimizers.AdamW(), dense_net().trainable_weights
-    assert hooks.decay_exclusions(optimizer, weights) == ([False] * 4, [])
-    optimizer.exclude_from_weight_decay(weights[:1], ["bias"])
-    assert hooks.decay_exclusions(optimizer, weights) == ([True, False, False, False], ["bias"])
-    del optimizer._exclude_from_weight_decay_pattern
-    with pytest.raises(AttributeError):
-        hooks.decay_exclusions(optimizer, weights)
-
-
 def test_a_compiled_loss_without_its_list_fails_loudly():
     model = dense_net()
     model.compile(loss="mse")

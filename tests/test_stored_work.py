@@ -16,7 +16,7 @@ import tensorflow as tf
 import keras_kcm as kcm
 from tests import stored
 from tests.commands import read, run
-from tests.helpers import KERAS, assert_same_weights
+from tests.helpers import assert_same_weights
 from tests.stored import FIXTURES, V2
 
 
@@ -119,7 +119,7 @@ def test_a_run_starts_a_comparison(runs):
     y = np.argmax(model_of(file.parent).base(x), 1)
     options = {"noise": 0.1, "alpha": 0, "seeds": 1, "epochs": 1, "learning_rate": 1e-9}
     options |= {"keep_weights": True, "corruptions": [], "epsilon": 0, "verbose": False}
-    assert kcm.compare(file, x, np.arange(40) % 10, x, y, **options).erm_scores["score"] == 1
+    assert kcm.compare(file, x, np.arange(40) % 10, x + 1e-6, y, **options).erm_scores["score"] == 1
 
 
 def test_a_loss_from_a_later_keras_is_refused_with_a_remedy(tmp_path):
@@ -139,17 +139,17 @@ def test_a_loss_from_a_later_keras_is_refused_with_a_remedy(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("views", [[], ["--views"]], ids=["plain", "views"])
 def test_under_another_keras_an_own_model_is_known_by_its_stored_loss(
-    views, tmp_path, monkeypatch, capsys
+    tmp_path, monkeypatch, capsys
 ):
     pixels = keras.Input((8, 8, 1))
     hidden = keras.layers.Dense(4)(keras.layers.Flatten()(pixels))
     keras.Model(pixels, keras.layers.Dense(10)(hidden)).save(tmp_path / "own.keras")
     out = tmp_path / "run"
-    command = ["train", "--model", tmp_path / "own.keras", "--epochs", 1, *views, "--out", out]
+    command = ["train", "--model", tmp_path / "own.keras", "--epochs", 1, "--views", "--out", out]
     assert run(*command) == 0
-    record = read(out / "run.json") | {"model_computation": "another graph"}
+    record = read(out / "run.json")
+    record["identity"]["the model"] = "another graph"
     (out / "run.json").write_text(json.dumps(record))
     assert run(*command) == 1
     record["versions"]["keras"] = "3.0.0"
@@ -158,8 +158,7 @@ def test_under_another_keras_an_own_model_is_known_by_its_stored_loss(
     with monkeypatch.context() as patch:
         patch.setattr(keras.layers.Flatten, "call", lambda _, x: keras.ops.reshape(-x, (-1, 64)))
         assert run(*command) == 1
-    (out / "run.json").write_text(json.dumps(record | {"model_fingerprint": "another config"}))
-    assert run(*command) == 1 and "Keras 3.0.0" in capsys.readouterr().err
+    assert "no longer the one" in capsys.readouterr().err
 
 
 def by_command(out):
@@ -183,12 +182,6 @@ def test_a_comparison_trains_only_what_is_left(kind, state, tmp_path, epochs):
     shutil.unpack_archive(FIXTURES / "comparisons-v2.zip", tmp_path)
     (compare, left), out = COMPARISONS[kind], tmp_path / kind / state
     expected, before = read(tmp_path / kind / "finished/numbers.json"), models_in(out)
-    if kind != "command" and KERAS < (3, 16):
-        # A user's model is known by its config and its graph, and each Keras writes its own.
-        with pytest.raises(ValueError, match=r"Keras 3\.16|differs in the model"):
-            compare(out)
-        assert not epochs and models_in(out) == before
-        return
     (out / "numbers.json").unlink(missing_ok=True)
     compare(out)
     assert len(epochs) == (left if state == "unfinished" else 0)
@@ -196,8 +189,28 @@ def test_a_comparison_trains_only_what_is_left(kind, state, tmp_path, epochs):
     found = read(out / "numbers.json")
     assert found["verdict"]["label"] == expected["verdict"]["label"]
     for row, old in zip(found["rows"], expected["rows"], strict=True):
-        assert row["label"] == old["label"]
+        assert row["label"] == old["label"] and len(row["histories"][0]) == 2
+        if kind != "command" and not any((out / row["runs"][0]) in f.parents for f in before):
+            continue  # A user's model starts from other fresh weights than it did.
         for split in ("validation", "test"):
             assert row[split] == pytest.approx(old[split], rel=1e-3)
         losses = [[epoch["loss"] for epoch in r["histories"][0]] for r in (row, old)]
         np.testing.assert_allclose(*losses, rtol=1e-3)
+
+
+def test_an_earlier_fit_needs_the_users_word_and_their_examples(tmp_path):
+    shutil.unpack_archive(FIXTURES / "comparisons-v2.zip", tmp_path)
+    model, x, y = stored.text_net(), V2["tokens"], V2["labels"]
+    model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy", metrics=["acc"])
+    options = {"out": tmp_path / "at/finished", "verbose": False}
+    with pytest.raises(ValueError, match=r"earlier release.*`resume=True`"):
+        kcm.compare(model, x[:40], y[:40], x[40:], y[40:], **options)
+    with pytest.raises(ValueError, match="differs in the examples"):
+        kcm.compare(model, x[:40], y[:40], x[41:], y[41:], resume=True, **options)
+
+
+def test_an_earlier_runs_files_are_ours_to_overwrite(runs):
+    folder = runs / "finished"
+    assert run("train", "--data", "moons", "--epochs", 1, "--out", folder, "--overwrite") == 0
+    moved = {path.name for path in folder.glob("earlier-*/*")}
+    assert moved == {"certificates.json", "certified-accuracy.png"}

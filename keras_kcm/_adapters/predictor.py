@@ -14,10 +14,8 @@ from keras_kcm._adapters.examples import Examples
 from keras_kcm._adapters.unwrap import base_and_noise, needing_a_graph, network_of, smoothing_layer
 from keras_kcm._core.graphs import compiled, operation_types
 from keras_kcm._core.types import Specs, Tensors
-from keras_kcm.layers._draws.pairing import to_rank
 from keras_kcm.layers._network.facts import Facts
 from keras_kcm.layers._network.inputs import conform, declared_inputs, is_stateful
-from keras_kcm.layers._network.padding import marked_by
 from keras_kcm.layers._network.saved_function import SavedFunction, is_saved_model
 from keras_kcm.layers.reusable import Reusable
 
@@ -109,10 +107,8 @@ class Predictor:
         arranged = keras.tree.flatten(conform(self.examples.nest(parts), declared))
         flags, facts = {}, self.facts
         for index, (own, x) in enumerate(zip(order, arranged, strict=True)):
-            found, padding = tf.constant(facts.discrete[index]), facts.padding[index]
-            found |= False if padding is None else padding.of(x)
-            for steps in (marked_by(arranged[mask], x) for mask in facts.masks[index]):
-                found |= False if steps is None else to_rank(steps, len(x.shape))
+            padded = facts.padded(index, arranged)
+            found = tf.constant(facts.discrete[index]) | (False if padded is None else padded)
             flags[own] = tf.reshape(tf.broadcast_to(found, tf.shape(x)), [tf.shape(x)[0], -1])
         unread = [tf.reshape(tf.ones_like(x, tf.bool), [tf.shape(x)[0], -1]) for x in parts]
         return tf.concat([flags.get(i, all_of_it) for i, all_of_it in enumerate(unread)], 1)

@@ -1,39 +1,37 @@
 """`kcm.compare`."""
 
+import contextlib
+import dataclasses
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
+import tensorflow as tf
 
-from keras_kcm._adapters import labels
-from keras_kcm._compare import callbacks as own_callbacks
-from keras_kcm._compare import report, search, shortlist
-from keras_kcm._compare.examples import Examples, read_split
-from keras_kcm._compare.fitted_trials import RECIPE, FittedTrials
-from keras_kcm._compare.inputs import Inputs
-from keras_kcm._compare.recipe_trials import RecipeTrials
-from keras_kcm._compare.sweep import Sweep
-from keras_kcm._compare.tasks import as_a_classifier
-from keras_kcm._compare.trials import Trials
+from keras_kcm._compare import given as given_examples
+from keras_kcm._compare import report, search, shortlist, study
 from keras_kcm._compare.verdict import Verdict, reach_verdict
-from keras_kcm._core import arguments, files
+from keras_kcm._core import arguments
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.graphs import without_retracing_notices
 from keras_kcm._core.progress import say
-from keras_kcm._data import arrays
-from keras_kcm._data.streams import STREAMED, Arrays
+from keras_kcm._core.store import Store
+from keras_kcm._data.dataset import Split
+from keras_kcm._data.streams import STREAMED
+from keras_kcm._runs import callbacks as own_callbacks
 from keras_kcm._runs import devices
-from keras_kcm._runs.copies import Copies, ModelSource
 from keras_kcm._runs.options import Options
-from keras_kcm._runs.own_model import OwnModel
+from keras_kcm._runs.problem import Fit, Problem
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import OPTIONS
+from keras_kcm._runs.start import ModelSource, Start
 
-_AUGMENTING = ("pad", "flip")
+_RECIPE = ("optimizer", "learning_rate", "weight_decay", "pad", "flip")
+_OF_TRAINING = (*_RECIPE, "validation", "consistency", "gradient_samples", "share_noise", "mix")
+_KERAS_BATCH_SIZE = 32
 
 
 def compare(
@@ -48,6 +46,7 @@ def compare(
     mode: str | None = None,
     choose_by: str | None = None,
     noise: Any = None,
+    inference_noise: Any = None,
     num_samples: int | Sequence[int] | None = None,
     alpha: Any = None,
     at: str | None = None,
@@ -62,21 +61,23 @@ def compare(
     keep_weights: bool | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     verbose: bool = True,
     **options: str | float | bool,
 ) -> Verdict:
     """Finds out what smoothing and mixing buy a model, and what they cost.
 
-    It trains copies of `model` as it is (ERM) and with each candidate, over the same seeds. Each
-    is scored on clean and on corrupted inputs, and a classifier also by its log loss and under
-    attack. The verdict is ERM unless a candidate beats it on the validation examples by more than
-    chance. `model` is left unchanged; Keras's global seed is set for each run. In the scope of a
-    `tf.distribute` strategy, the runs use it.
+    It runs the model's own `fit` as it is (ERM) and with each candidate, over the same seeds.
+    Each run is scored on clean and on corrupted inputs, and a classifier also by its log loss and
+    under attack. The verdict is ERM unless a candidate beats it on the validation examples by more
+    than chance. The model and its optimiser are built and borrowed, and then put back as they
+    were. Keras's global seed is set for each run. Runs use the model's own strategy.
 
     Args:
-        model: A Keras model, a function that builds one, or the path of a `.keras` file. A compiled
-            model brings its optimiser, loss and metrics. An uncompiled one must be a classifier,
-            and gets the recipe of `keras-kcm train`.
+        model: A Keras model or the path of a `.keras` file, whose weights each run starts from; or
+            a function that builds a model, which is called under each seed. A compiled model
+            brings its optimiser, loss and metrics. An uncompiled one must be a classifier, and
+            gets the recipe of `keras-kcm train`.
         x_train, y_train: As `fit` takes them: arrays, DataFrames, or dicts or lists of them. A
             `tf.data` set or a `PyDataset` has its targets in it, and is streamed. Labels that are
             names stand for their sorted positions.
@@ -89,6 +90,8 @@ def compare(
         noise: The noises to try. Each entry is a scale in the units of `x`, an array with a scale
             for each feature, or whatever `KCM` takes. Default: three scales, and for images views.
             0 leaves KCM out.
+        inference_noise: Noises to try at inference alone, on ERM's weights. Default: for images,
+            views, if `noise` is left out too.
         num_samples: Values of N to try. Default: 1 for images or with `at`, and 16 otherwise.
         alpha: Mixup's alphas, or `Mixup` and `CutMix` layers, to try alone and with each given
             noise. Default: 1. 0 leaves mixing out.
@@ -97,15 +100,20 @@ def compare(
             a list, or a dict by title. Default: those that suit the inputs. `[]` leaves them out.
         epsilon: The attack's L-infinity budget, in the units of `x`. Default: 2/255 of the pixels'
             range, or 0.1 standard deviations. 0 leaves the attack out.
-        epochs: Default: 10 for images, and 100 otherwise.
+        epochs: Default: 10 for images, and 100 otherwise. With 0, nothing is trained: `x_train`
+            holds examples that the model has not seen, which choose, and every noise acts at
+            inference.
         callbacks, class_weight, sample_weight: For every `fit`. Each gets its own shallow copies
             of the callbacks, and their files go into its folder.
-        seeds: How many seeds, from `seed` on. Default: 3, from 0.
-        keep_weights: Start from the model's weights. By default only frozen layers keep theirs.
+        seeds: How many seeds, from `seed` on. Default: 3, from 0; one with `epochs=0`.
+        keep_weights: False starts the trainable layers afresh under each seed. True states that
+            trained weights have not seen the rows that are to be held out.
         out: A folder for the runs and `report.html`; the same call then resumes, and an
             argument that is left out keeps its stored value. By default nothing is kept.
         overwrite: Train again, in place of resuming.
-        verbose: Print the data, the devices and a line for each run.
+        resume: States that the callbacks, schedules and corruptions that you wrote in Python are
+            unchanged since `out` was begun, and goes on from the starting weights stored there.
+        verbose: Print the data, the devices and a line for each run, and show the time left.
         **options: `batch_size`, `noise_units`, `noise_family`, `consistency`, `gradient_samples`,
             `inference_samples`, `sampling`, `share_noise`, `inference`, `chunk_size` and `mix`, as
             on the command line. Any of `optimizer`, `learning_rate`, `weight_decay`, `pad` and
@@ -119,98 +127,94 @@ def compare(
     given |= {"epochs": epochs, "seeds": seeds, "seed": seed, "epsilon": epsilon}
     given |= {"monitor": monitor, "mode": mode, "choose_by": choose_by}
     width = getattr(x_train, "shape", [None])[-1]
-    given |= shortlist.stored_form(noise, num_samples, alpha, width)
+    given |= shortlist.stored_form(noise, inference_noise, num_samples, alpha, width)
     splits: dict[str, tuple[Any, ...]] = {"train": (x_train, y_train, sample_weight)}
     if validation is None or arguments.is_real(validation):
         given["validation"] = validation
     else:
-        splits["validation"] = (
-            tuple(validation) if isinstance(validation, tuple | list) else (validation,)
-        )
+        is_pair = isinstance(validation, tuple | list)
+        splits["validation"] = tuple(validation) if is_pair else (validation,)
     if x_test is not None or y_test is not None:
         splits["test"] = x_test, y_test
-    given = search.checked(given | options)
-    fit = {"fit_callbacks": own_callbacks.checked(callbacks), "class_weight": class_weight}
+    given = study.checked(given | options)
+    theirs = own_callbacks.Callbacks(own_callbacks.checked(callbacks))
+    if epochs == 0:
+        unused = {"callbacks": callbacks, "class_weight": class_weight}
+        _refuse_training(given | unused | splits, is_fresh=keep_weights is False)
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         folder = Path(scratch if out is None else out)
-        with files.locked(folder), without_retracing_notices():
-            stored = {} if overwrite else search.stored_options(folder, given)
-            merged = search.DEFAULTS | stored | given
-            copies = Copies(model, merged.get("keep_weights", False), not _is_from_a_run(model))
-            asked = [name for name in (*RECIPE, *_AUGMENTING) if name in given]
-            by_recipe = bool(asked) or not copies.original.compiled
-            if stored and by_recipe != ("optimizer" in stored):
+        stack.enter_context(Store(folder).locked())
+        stack.enter_context(without_retracing_notices())
+        merged = study.merged(study.stored_options(folder, given, overwrite), given)
+        # A run's model is compiled for `evaluate` alone.
+        is_a_run = isinstance(model, str | os.PathLike) and RunFolder.around(Path(model))
+        start = Start(model, merged.get("keep_weights", True), compile=not is_a_run)
+        stack.enter_context(_in_its_scope(start.model))
+        stack.callback(start.restore)
+        asked = [name for name in _RECIPE if name in given]
+        is_compiled = start.model.compiled and not asked
+        if asked and start.model.compiled:
+            say(f"`{asked[0]}` asks for the recipe, in place of the model's compile.", verbose)
+        if is_compiled:
+            merged.setdefault("batch_size", _KERAS_BATCH_SIZE)
+        if is_compiled and merged.get("epochs") != 0:
+            _require_a_new_optimizer(start.model)
+        examples = given_examples.read(start.base, splits, merged, not is_compiled)
+        train = examples.splits["train"]
+        if "batch_size" in given and not isinstance(train, Split):
+            raise UsageError("`x_train` has its own batches. Leave `batch_size` out.")
+        for name in filter(merged.get, ("pad", "flip")):
+            if not isinstance(train, Split) or keras.tree.is_nested(train.x):
                 raise UsageError(
-                    f"{folder} holds a comparison that {'did not use' if by_recipe else 'used'} "
-                    "the recipe. Choose another `out` or pass `overwrite=True`; naming the "
-                    "`optimizer` continues the recipe."
+                    f"`{name}` is for one array of images. Put Keras's augmentation layers in the "
+                    "model instead."
                 )
-            if asked and copies.original.compiled:
-                say(f"`{asked[0]}` asks for the recipe, in place of the model's compile.", verbose)
-            trials = _trials(copies, splits, merged, folder, by_recipe, fit, verbose)
-            say(devices.current().describe(), verbose)
-            numbers = search.search(trials, merged, overwrite, verbose, corruptions)
+        weights = given_examples.class_weights(class_weight, examples.class_names)
+        fit = Fit(bool(is_compiled), out is not None, theirs, weights)
+        examples = dataclasses.replace(examples, verbose=verbose)
+        problem = Problem(merged, examples, devices.current(), start, fit)
+        names = ["validation"] * (epochs == 0) or ["train", "validation"]
+        sizes = (f"{examples.rows(k):,} {k}" for k in (*names, "test") if k in examples.splits)
+        say(f"Examples: {', '.join(sizes)}.", verbose)
+        say(problem.devices.describe(), verbose)
+        comparison = search.Search(problem, merged, folder, corruptions)
+        numbers = comparison.carry_out(overwrite=overwrite, resume=resume, verbose=verbose)
+        if out is not None:
             report.page(numbers).save(folder)
     return reach_verdict(numbers)
 
 
-def _is_from_a_run(model: object) -> bool:
-    """A run's model is compiled for `evaluate` alone."""
-    if not isinstance(model, str | os.PathLike):
-        return False
-    beside = RunFolder(Path(model).parent)
-    return Path(model) == beside.model_file and beside.begun
-
-
-def _trials(
-    copies: Copies,
-    splits: dict[str, tuple[Any, ...]],
-    options: Options,
-    out: Path,
-    by_recipe: bool,
-    fit: dict[str, Any],
-    verbose: bool,
-) -> Trials:
-    """Run folders where the recipe has all that it needs, and otherwise Keras's `fit`."""
-    is_plain = by_recipe and not any([*fit.values(), options.get("at"), "validation" in splits])
-    if is_plain and "test" in splits and (plain := _plain_arrays(copies, splits)):
-        with as_a_classifier():
-            labels.read("y_train", plain[1])
-        data = arrays.as_given(*plain)
-        own = OwnModel(copies, data)
-        for line in data.describe():
-            say(line, verbose)
-        return RecipeTrials(Sweep(options, data, out, devices.current(), own, verbose))
-    examples = Examples.read(copies.base, splits, options["validation"], by_recipe)
-    trials = FittedTrials(copies, examples, options, out, by_recipe=by_recipe, **fit)
-    if augmenting := [name for name in _AUGMENTING if options.get(name)]:
+def _refuse_training(given: Options, is_fresh: bool) -> None:
+    mixing = [*given.get("alpha", ()), *given.get("mixers", ())]
+    names = [name for name in (*_OF_TRAINING, "callbacks", "class_weight") if given.get(name)]
+    for name in (*names, *["alpha"] * any(mixing), *["keep_weights"] * is_fresh):
         raise UsageError(
-            f"`{augmenting[0]}` is for one array of training images and one of test images, with "
-            "no other argument of `fit`. Put Keras's augmentation layers in the model instead."
+            f"`epochs=0` trains nothing, and chooses on the examples that come first. Leave "
+            f"`{name}` out."
         )
-    sizes = [
-        f"{n:,} {k.removesuffix('_examples')}"
-        for k, n in trials.describe()["data"].items()
-        if k.endswith("_examples")
-    ]
-    say(f"Examples: {', '.join(sizes)}.", verbose)
-    return trials
 
 
-def _plain_arrays(copies: Copies, splits: dict[str, tuple[Any, ...]]) -> list[Any] | None:
-    """`x_train, y_train, x_test, y_test`, if each `x` is one array of quantities."""
-    train, test = (read_split(copies.base, name, splits) for name in ("train", "test"))
-    if not (isinstance(train, Arrays) and isinstance(test, Arrays)) or train.weights is not None:
-        return None
-    if not isinstance(train.x, np.ndarray) or train.x.dtype.kind not in "biuf":
-        return None
-    x = train.x[:8].reshape(-1, *train.x.shape[1:] or [1])
-    sample = copies.build(x)
-    try:
-        keras.saving.serialize_keras_object(sample)  # A run folder saves its model.
-    except NotImplementedError:
-        return None
-    (entry,) = Inputs(sample, [x]).each
-    is_bytes = entry is None and x.ndim == 4
-    return [train.x, train.y, test.x, test.y] if is_bytes or (entry and entry.moves.all()) else None
+def _require_a_new_optimizer(model: keras.Model) -> None:
+    if model.optimizer is None:
+        raise UsageError("The model is compiled without an optimiser. Give `compile` one.")
+    if steps := int(model.optimizer.iterations.numpy()):
+        raise UsageError(
+            f"The model's optimiser has taken {steps:,} steps, so its rate may have decayed. "
+            "Compile the model again with a new optimiser, or pass a function that builds it."
+        )
+
+
+@contextlib.contextmanager
+def _in_its_scope(model: keras.Model) -> Iterator[None]:
+    strategy = model.distribute_strategy
+    is_its_own = (strategy.extended.variable_created_in_scope(w.value) for w in model.weights)
+    if tf.distribute.has_strategy() and not (
+        strategy is tf.distribute.get_strategy() and all(is_its_own)
+    ):
+        raise UsageError(
+            "The model was not made in the scope of this `tf.distribute` strategy. Build and "
+            "compile it there, or leave the scope."
+        )
+    with strategy.scope():
+        yield

@@ -26,6 +26,7 @@ class Candidate:
         noise_units: Those of `noise`; None leaves them to the options of its runs.
         custom_noise: The config of a noise, which acts before `noise`.
         custom_mixup: That of a mixing layer, which has `alpha` in it.
+        inference_only: The noise acts on ERM's weights, and `num_samples` counts its draws.
     """
 
     noise: float | None = None
@@ -34,6 +35,7 @@ class Candidate:
     noise_units: str | None = None
     custom_noise: Any = None
     custom_mixup: Any = None
+    inference_only: bool = False
 
     @property
     def rule(self) -> str:
@@ -42,7 +44,7 @@ class Candidate:
 
     @property
     def label(self) -> str:
-        name = RULES[self.rule]
+        name = RULES[self.rule] + " at inference" * self.inference_only
         if self.custom_mixup:
             name = name.replace("Mixup", self.custom_mixup["class_name"])
         values = [_in_brief(noise_config.deserialize(self.custom_noise))] * bool(self.custom_noise)
@@ -51,28 +53,34 @@ class Candidate:
 
     @property
     def folder_name(self) -> str:
-        words = [self.rule, *(f"{s.lower()}{v:.15g}" for s, v in self._symbols())]
+        words = [self.rule, *["inference"] * self.inference_only]
+        words += [f"{s.lower()}{v:.15g}" for s, v in self._symbols()]
         if self.custom_noise or self.custom_mixup:
             words.append(digests.digest(self.custom_noise, self.custom_mixup)[:8])
         return "-".join(words)
+
+    @property
+    def num_views(self) -> int:
+        """The draws that cover its flips and shifts; 0 without any."""
+        parts = noise_config.parts_of(noise_config.deserialize(self.custom_noise))
+        return _VIEWS.get(frozenset(type(p).__name__ for p in parts if not p.additive), 0)
 
     def describe(self) -> Row:
         return {"rule": self.rule, "label": self.label, **dataclasses.asdict(self)}
 
     def applied_to(self, options: Options) -> Options:
-        """The options of its runs. What its rule does not use has the default."""
+        """What sets its runs apart, given those that all share."""
         own = dataclasses.asdict(self) | {"rule": self.rule}
         own["noise_units"] = self.noise_units or (
             options.get("noise_units") if self.noise else None
         )
         if self.custom_noise:
             own["noise"] = self.noise or 0.0
-            noises = filter(None, keras.tree.flatten(noise_config.deserialize(self.custom_noise)))
-            moves = {type(p).__name__ for noise in noises for p in noise.parts if not p.additive}
-            views = _VIEWS.get(frozenset(moves), 0)
-            if views > (self.num_samples or 1) and not options.get("inference_samples"):
+            if (views := self.num_views) > (self.num_samples or 1) and not options.get(
+                "inference_samples"
+            ):
                 own["inference_samples"] = views
-        return options | own
+        return own
 
     def _symbols(self) -> list[tuple[str, float]]:
         values = {"h": self.noise, "N": self.num_samples, "alpha": self.alpha}

@@ -39,40 +39,46 @@ class Judge:
 
     Args:
         compiled: The arguments of `compile`.
-        model, batch: Any copy of the model, and a batch for it.
+        model, batch: The model, and a batch for it.
 
     Attributes:
         metric: The name of the monitored score.
+        has_loss: False if the loss is all in `add_loss` terms, which are of a whole batch.
         sign: 1 if a higher score is better, and otherwise -1.
+        held: The variables that they read, such as a weight that a callback raises.
         digest: Of how the loss and the metrics are computed.
     """
 
     def __init__(
         self, compiled: Config, model: keras.Model, batch: Tensors, monitor: str | None, mode: str
     ) -> None:
-        if compiled.get("loss") is None:
-            raise UsageError("The model is compiled without a loss. Give `compile` one.")
         self._model = _Weightless(getattr(model, "output_names", None))
         self._model.compile(None, **{name: compiled.get(name) for name in _JUDGING})
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
         found = outputs_of(model, x)
+        if (compiled.get("loss") is None and not model.losses) or (
+            y is None and compiled.get("loss")
+        ):
+            raise UsageError(
+                "The model needs a compiled loss and targets, or an `add_loss` term. Give it those."
+            )
+        self.has_loss = compiled.get("loss") is not None
         keys = found["outputs"] if isinstance(found["outputs"], dict) else ()
         self._heads = [*keys, *getattr(model, "output_names", ())]
-        rows = tf.range(len(keras.tree.flatten(y)[0]))
+        rows = tf.range(len(keras.tree.flatten(x)[0]))
         with keras.StatelessScope():
             self._measure(found, y, weights, rows)
         self._variables = self._model.metrics_variables
         with keras.StatelessScope():
             self._model.reset_metrics()
             self._zero = [*self._values(), tf.zeros(2, "float64")]
-        self._add = tf.function(self._added, reduce_retracing=True)
-        self._results = tf.function(self._all_results)
+        self._add = tf.function(self._added, autograph=False, reduce_retracing=True)
+        self._results = tf.function(self._all_results, autograph=False)
         traced = self._add.get_concrete_function(self.start(), found, y, weights, rows)
         if writes_variables(operation_types(traced.graph)):
             raise UsageError("A metric keeps its state in a `tf.Variable`. Use `add_variable`.")
-        owners = keras.tree.flatten([compiled.get(name) for name in _JUDGING])
-        held = [variable.numpy() for variable in traced.variables]  # Such as a loss's quantile.
-        self.digest = digests.digest(digests.of_graph(traced, owners), held)
+        self.held = list(traced.variables)
+        self.digest = digests.digest(digests.of_graph(traced), [v.numpy() for v in self.held])
         self.metric = _monitored(self._results(self.start()), monitor)
         self.sign = self._sign(arguments.choice("mode", mode, MODES))
 
@@ -91,9 +97,9 @@ class Judge:
         """`found` is from `outputs_of`, and `groups` has each row's group, counted from 1."""
         return self._add(state, found, y, weights, tf.constant(groups, "int32"))
 
-    def scores(self, state: list[tf.Tensor]) -> np.ndarray:
-        """The monitored score on all examples, and then without each group."""
-        return self._results(state)[self.metric].numpy().astype(np.float64)
+    def scores(self, state: list[tf.Tensor], name: str | None = None) -> np.ndarray:
+        """That score, or the monitored one, on all examples, and then without each group."""
+        return self._results(state)[name or self.metric].numpy().astype(np.float64)
 
     def _added(
         self, state: list[tf.Tensor], found: Config, y: Tensors, weights: Tensors, groups: tf.Tensor
@@ -124,7 +130,10 @@ class Judge:
                 attach(flat[index], chosen(extra))
         outputs = keras.tree.pack_sequence_as(found["outputs"], flat)
         y, weights = keras.tree.map_structure(chosen, (y, weights))
-        self._model.compute_metrics(None, y, outputs, weights)
+        if y is not None:
+            self._model.compute_metrics(None, y, outputs, weights)
+        if not self.has_loss:
+            return found["penalty"]
         # In a strategy's scope, Keras divides a loss by the number of replicas.
         loss = self._model.compute_loss(None, y, outputs, weights, training=False)
         replicas = tf.distribute.get_strategy().num_replicas_in_sync

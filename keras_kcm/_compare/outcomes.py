@@ -21,6 +21,7 @@ class Outcomes:
 
     Attributes:
         split: The examples that are reported on: "test", or "validation" if there are none.
+        is_trained: False for a comparison with `epochs=0`.
         measures: The title and the sign of each measure that the rows have on that split.
     """
 
@@ -28,6 +29,7 @@ class Outcomes:
         numbers = numbers if "scoring" in numbers else _with_scores(numbers)
         self.rows: list[Row] = numbers["rows"]
         self.scoring: Json = numbers["scoring"]
+        self.is_trained = numbers.get("settings", {}).get("epochs") != 0
         self.erm, self.metric = self.rows[0], self.scoring["metric"]
         self.split = "test" if "test" in self.erm else "validation"
         known = {
@@ -41,7 +43,9 @@ class Outcomes:
 
     def values(self, row: Row, measure: str, split: str | None = None) -> np.ndarray:
         """A row for each seed, as `Interval.jackknifed` takes them."""
-        return np.array([scores[split or self.split][measure] for scores in row["scores"]])
+        found = np.array([scores[split or self.split][measure] for scores in row["scores"]])
+        # Without training, another seed would give the same, and chance is the examples' alone.
+        return found if self.is_trained or len(found) > 1 else np.repeat(found, 2, 0)
 
     def criterion(self, row: Row) -> np.ndarray:
         """The `values` on validation examples that a setting is chosen by."""

@@ -6,8 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from keras_kcm._compare.outcomes import Outcomes
-from keras_kcm._compare.verdict import reach_verdict
+from keras_kcm._compare.verdict import criterion, reach_verdict
 from keras_kcm._reports import plots
+from keras_kcm._reports.intervals import Interval
 from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.page import Page
 from keras_kcm._reports.rows import Row
@@ -24,32 +25,34 @@ def page(numbers: Numbers) -> Page:
     settings, data, found = numbers["settings"], numbers["data"], Outcomes(numbers)
     model, source = (PurePath(settings[key]).name for key in ("model", "data"))
     result, verdict = Page("What smoothing and mixing buy"), reach_verdict(numbers)
-    splits = [name for name in ("train", "validation", "test") if f"{name}_examples" in data]
+    names = ["train"] * found.is_trained + ["validation", "test"]
+    splits = [name for name in names if f"{name}_examples" in data]
     sizes = ", ".join(f"{data[f'{name}_examples']:,} {name}" for name in splits)
     result.text(
         f"Model: {model}. Data: {source}, with {sizes} examples. {settings['epochs']} epochs, "
         f"{len(numbers['seeds'])} seed(s)."
     )
     result.heading("Verdict")
-    result.text(verdict.summary)
-    result.code(verdict.code)
+    verdict.add_to(result)
+    caption = "What chose: a dot for each seed, and the mean with its 95% interval."
+    result.figure("gains", _gains(found), caption)
     add_scores(result, found, verdict.label)
-    result.heading("Seeds and epochs")
-    result.figure(
-        "gains", _gains(found), "A dot for each seed, and the mean with its 95% interval."
-    )
-    best = {}
-    for row in sorted(
-        found.rows, key=lambda row: found.scoring["sign"] * found.criterion(row)[:, 0].mean()
-    ):
-        best[row["rule"]] = row
-    shown = [row for row in found.rows if row is best[row["rule"]]]
+    if found.is_trained:
+        _add_learning_curves(result, found)
+    result.appendix(numbers)
+    return result
+
+
+def _add_learning_curves(result: Page, found: Outcomes) -> None:
+    rows = [row for row in found.rows if not row.get("inference_only")]
+    order = sorted(rows, key=lambda row: found.scoring["sign"] * found.criterion(row)[:, 0].mean())
+    best = {row["rule"]: row for row in order}
+    shown = [row for row in rows if row is best[row["rule"]]]
+    result.heading("Learning curves")
     keys = [f"validation_{found.metric}", f"test_{found.metric}"]
     keys = ["loss", *(key for key in keys if key in found.erm["histories"][0][-1])]
     caption = "The best setting of each rule: the mean and the range over seeds."
     result.figure("learning-curves", plots.learning_curves(shown, keys), caption)
-    result.appendix(numbers)
-    return result
 
 
 def add_scores(result: Page, found: Outcomes, chosen: str | None, prefix: str = "") -> None:
@@ -93,9 +96,10 @@ def add_scores(result: Page, found: Outcomes, chosen: str | None, prefix: str = 
     result.heading(f"{start}Change from ERM")
     changes = [[row["label"], *(change(row, name) for name in measures)] for row in rows[1:]]
     result.table(["Setting", *columns], changes)
-    covered = "the choice of examples and " * (found.values(found.erm, "score").shape[1] > 1)
+    covered = ["the choice of examples"] * (found.values(found.erm, "score").shape[1] > 1)
+    covered += ["the chance in training"] * found.is_trained
     result.text(
-        f"Each +/- is a paired 95% interval for {covered}the chance in training. It does not allow "
+        f"Each +/- is a paired 95% interval for {' and '.join(covered)}. It does not allow "
         "for the number of settings, so picking from this table would overstate a gain."
     )
     if kinds:
@@ -141,8 +145,10 @@ def trade_off(found: Outcomes, chosen: str | None) -> Figure:
 
 
 def _gains(found: Outcomes) -> Figure:
-    factor, title = _axis(found, "score")
-    rows, erm = found.rows[1:], found.values(found.erm, "score")[:, 0]
-    points = [factor * (found.values(row, "score")[:, 0] - erm) for row in rows]
-    margins = [factor * (found.change(row, "score").margin or 0) for row in rows]
-    return plots.changes(rows, points, margins, f"{title}: change from ERM")
+    """In the measure that chose."""
+    factor, rows = _axis(found, "score")[0], found.rows[1:]
+    gains = [factor * (found.criterion(row) - found.criterion(found.erm)) for row in rows]
+    margins = [Interval.jackknifed(gain).margin or 0 for gain in gains]
+    title = f"Change from ERM in {criterion(found)}{' (points)' * (factor > 1)}"
+    title += ", lower is better" * (found.scoring["sign"] < 0)
+    return plots.changes(rows, [gain[:, 0] for gain in gains], margins, title)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import keras
@@ -10,18 +11,20 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from keras_kcm import robustness
 from keras_kcm._adapters.labels import class_indices
-from keras_kcm._compare.inputs import Input, Inputs
 from keras_kcm._compare.judge import GROUPS, Judge, outputs_of
-from keras_kcm._core import digests
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
+from keras_kcm._core.graphs import compiled
 from keras_kcm._core.types import Config, Tensors
-from keras_kcm._data.streams import row_hashes
+from keras_kcm._data.census import row_hashes
+from keras_kcm._data.inputs import Input, Inputs
 from keras_kcm._runs.task import Task
+from keras_kcm.robustness.attacks import repeatable_pgd
 
 ATTACK_STEPS = 10
+_BYTES_TO_KEEP = 2**27
+_Batch: TypeAlias = tuple[Tensors, Tensors, Tensors, np.ndarray]  # x, y, weights and groups
 _Damage: TypeAlias = Callable[[Tensors, np.random.Generator], Tensors]
 # By measure: its value on all examples, and then without each of the judge's groups. Under "kinds",
 # the monitored score under each corruption.
@@ -65,7 +68,7 @@ def _by_the_user(function: Callable[[Tensors], Tensors], x: Tensors, _: object) 
     return keras.tree.pack_sequence_as(x, list(flat))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Scorer:
     """Every model gets the same corrupted inputs, and is attacked on the same examples.
 
@@ -73,6 +76,7 @@ class Scorer:
         task: For a model that gives each example one class; otherwise None.
         epsilon: The attack's budget in the inputs' units; None for one that suits them, 0 for no
             attack.
+        batch_size: Of the attack.
     """
 
     judge: Judge
@@ -80,12 +84,17 @@ class Scorer:
     task: Task | None
     corruptions: dict[str, _Damage]
     epsilon: float | None = None
+    batch_size: int = 128
     attacked_examples: int = 250
+
+    def __post_init__(self) -> None:
+        self._kept: dict[tuple[tf.data.Dataset, str | None], list[_Batch]] = {}
+        self._room = _BYTES_TO_KEEP
+        self._traces: dict[object, Any] = {}  # Of the model in hand, which serves every seed.
 
     @property
     def attacks(self) -> bool:
-        """Padding would be attacked too, and indices beside quantities would be rounded."""
-        is_plain = all(self.inputs.each) and self.inputs.has_one_shape and not self.inputs.padding
+        is_plain = all(self.inputs.each) and self.inputs.has_one_shape
         return bool(self.task) and is_plain and self.epsilon != 0
 
     def describe(self) -> Json:
@@ -96,36 +105,73 @@ class Scorer:
             "attack": self._attack_in_words() if self.attacks else None,
         }
 
-    def digest(self, batch: Tensors) -> str:
-        """A user's corruption counts by its code, and by what it does to one batch."""
-        keras.utils.set_random_seed(0)
-        damaged = [f(batch[0], np.random.default_rng(0)) for f in self.corruptions.values()]
-        own = [f.args[0] for f in self.corruptions.values() if isinstance(f, functools.partial)]
-        marks = [row_hashes(x) for x in damaged], digests.of_code(own)
-        return digests.digest(self.describe(), self.judge.digest, marks)
-
     def scores(
         self, model: keras.Model, data: tf.data.Dataset, *, corrupt: bool, attack: bool
     ) -> Scores:
-        forward = _forward(model)
-        scores: Json = self._pass(forward, data, None)
+        scores: Json = self._pass(model, data, None)
         if corrupt and self.corruptions:
-            kinds = {k: self._pass(forward, data, f)["score"] for k, f in self.corruptions.items()}
+            kinds = {kind: self._pass(model, data, kind)["score"] for kind in self.corruptions}
             scores["corrupted"] = np.mean(list(kinds.values()), axis=0)
             scores["kinds"] = {kind: float(values[0]) for kind, values in kinds.items()}
         if attack and self.attacks:
-            scores["attacked"] = self._attacked(model, forward, data)
+            scores["attacked"] = self._attacked(model, data)
         return {k: v if k == "kinds" else v.tolist() for k, v in scores.items()}
 
-    def _pass(
-        self, forward: Callable[[Tensors], Config], data: tf.data.Dataset, damage: _Damage | None
-    ) -> dict[str, np.ndarray]:
-        keras.utils.set_random_seed(0)
-        rng, state, sums = np.random.default_rng(0), self.judge.start(), np.zeros((3, 1 + GROUPS))
-        for batch in data:
+    def beats_a_constant(self, model: keras.Model, data: tf.data.Dataset) -> bool:
+        """Whether its loss is no more than that of answering each batch with its mean output."""
+
+        def mean(outputs: tf.Tensor) -> tf.Tensor:
+            return tf.broadcast_to(tf.reduce_mean(outputs, 0), outputs.shape)
+
+        own = constant = self.judge.start()
+        for x, y, weights, groups in self.batches(data, None):
+            found = self._forward(model, x)
+            flat: Config = found | {
+                "outputs": tf.nest.map_structure(mean, found["outputs"]),
+                "logits": {},
+            }
+            own = self.judge.add(own, found, y, weights, groups)
+            constant = self.judge.add(constant, flat, y, weights, groups)
+        return self.judge.scores(own, "loss")[0] <= self.judge.scores(constant, "loss")[0]
+
+    def batches(self, data: tf.data.Dataset, kind: str | None) -> Iterator[_Batch]:
+        """Under that corruption. As many passes are kept in memory as fit in a small budget."""
+        if (data, kind) in self._kept:
+            yield from self._kept[data, kind]
+            return
+        if kind and isinstance(self.corruptions[kind], functools.partial):
+            keras.utils.set_random_seed(0)  # For the user's own.
+        rng, room = np.random.default_rng(0), self._room
+        kept: list[_Batch] = []
+        for index, batch in enumerate(data):
             x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
             groups = _groups(batch)
-            found = forward(damage(x, rng) if damage else x)
+            groups = groups if self.judge.has_loss else np.full_like(groups, 1 + index % GROUPS)
+            x = self.corruptions[kind](x, rng) if kind else x
+            room -= sum(8 * np.size(part) for part in keras.tree.flatten(batch))
+            if room > 0:
+                kept.append((x, y, weights, groups))
+            yield x, y, weights, groups
+        if room > 0:
+            self._kept[data, kind], self._room = kept, room
+
+    def _traces_of(self, model: keras.Model) -> dict[object, Any]:
+        if self._traces.get(None) is not model:
+            self._traces = {None: model}
+        return self._traces
+
+    def _forward(self, model: keras.Model, x: Tensors) -> Config:
+        """Traced once for batches of any size."""
+        x = keras.tree.map_structure(tf.convert_to_tensor, keras.tree.lists_to_tuples(x))
+        specs = keras.tree.map_structure(lambda p: tf.TensorSpec((None, *p.shape[1:]), p.dtype), x)
+        if (key := str(specs)) not in (traces := self._traces_of(model)):
+            traces[key] = compiled(functools.partial(outputs_of, model), specs)
+        return traces[key](x)
+
+    def _pass(self, model: keras.Model, data: tf.data.Dataset, damage: str | None) -> Json:
+        state, sums = self.judge.start(), np.zeros((3, 1 + GROUPS))
+        for x, y, weights, groups in self.batches(data, damage):
+            found = self._forward(model, x)
             state = self.judge.add(state, found, y, weights, groups)
             if self.task and not damage:
                 sums += self._class_sums(found, y, groups)
@@ -153,9 +199,19 @@ class Scorer:
         values = None, outputs.argmax(1) == labels, losses
         return np.array([np.bincount(groups, value, 1 + GROUPS) for value in values])
 
-    def _attacked(
-        self, model: keras.Model, forward: Callable[[Tensors], Config], data: tf.data.Dataset
-    ) -> np.ndarray:
+    def _attacked(self, model: keras.Model, data: tf.data.Dataset) -> np.ndarray:
+        if data not in (traces := self._traces_of(model)):
+            traces[data] = self._attack(model, data)
+        attack, y, groups = traces[data]
+        x, sums = attack(), np.zeros((3, 1 + GROUPS))
+        for start in range(0, len(y), self.batch_size):
+            rows = operator.itemgetter(slice(start, start + self.batch_size))
+            found = self._forward(model, keras.tree.map_structure(rows, x))
+            sums += self._class_sums(found, rows(y), rows(groups))
+        return _means(sums)[0]
+
+    def _attack(self, model: keras.Model, data: tf.data.Dataset) -> tuple[Any, ...]:
+        """A function that attacks the model as it then is, and its examples' labels and groups."""
         assert self.task
         batch = _sample(data, self.attacked_examples)
         x, y = self.inputs.arranged(batch[0]), keras.tree.flatten(batch[1])[0]
@@ -169,15 +225,11 @@ class Scorer:
             limits = np.minimum(entry.low, part.min(0)), np.maximum(entry.high, part.max(0))
             return limits if entry.is_image else None
 
-        options: Config = {"steps": ATTACK_STEPS, "clip": self.inputs.nested(box), "seed": 0}
-        options |= {"from_logits": self.task.logits, "verbose": False}
-        x = robustness.pgd(model, x, y, self.inputs.nested(budget), **options)
-        parts = keras.tree.lists_to_tuples(x), y, _groups(batch)
-        sums = [
-            self._class_sums(forward(inputs), labels, groups.numpy())
-            for inputs, labels, groups in tf.data.Dataset.from_tensor_slices(parts).batch(128)
-        ]
-        return _means(np.sum(sums, axis=0))[0]
+        limits = self.inputs.nested(budget), self.inputs.nested(box)
+        attack = repeatable_pgd(
+            model, x, y, *limits, ATTACK_STEPS, self.batch_size, self.task.logits
+        )
+        return attack, y, _groups(batch)
 
     def _attack_in_words(self) -> str:
         budget = (
@@ -190,24 +242,13 @@ class Scorer:
         )
 
 
-def _forward(model: keras.Model) -> Callable[[Tensors], Config]:
-    """Traced once for batches of any size."""
-    traced: dict[str, Any] = {}
-
-    def forward(x: Tensors) -> Config:
-        x = keras.tree.map_structure(tf.convert_to_tensor, keras.tree.lists_to_tuples(x))
-        specs = keras.tree.map_structure(lambda p: tf.TensorSpec((None, *p.shape[1:]), p.dtype), x)
-        if str(specs) not in traced:
-            function = tf.function(functools.partial(outputs_of, model))
-            traced[str(specs)] = function.get_concrete_function(specs)
-        return traced[str(specs)](x)
-
-    return forward
+def _hashes(batch: Tensors) -> np.ndarray:
+    return row_hashes(batch).numpy().astype(np.uint64)
 
 
 def _groups(batch: Tensors) -> np.ndarray:
     """By content, so that shuffling does not change them, and copies share one."""
-    return 1 + (row_hashes(batch[:2]) % GROUPS).astype(int)
+    return 1 + (_hashes(batch[:2]) % GROUPS).astype(int)
 
 
 def _means(sums: np.ndarray) -> np.ndarray:
@@ -224,6 +265,6 @@ def _sample(data: tf.data.Dataset, size: int) -> Tensors:
     for batch in data:
         parts = [batch[:2]] if kept is None else [kept, batch[:2]]
         kept = keras.tree.map_structure(lambda *some: tf.concat(some, 0), *parts)
-        rows = np.argsort(row_hashes(kept))[:size]
+        rows = np.argsort(_hashes(kept))[:size]
         kept = keras.tree.map_structure(functools.partial(tf.gather, indices=rows), kept)
     return kept

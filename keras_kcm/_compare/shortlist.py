@@ -8,13 +8,13 @@ import keras
 import numpy as np
 
 from keras_kcm._compare.candidates import Candidate
-from keras_kcm._compare.inputs import Inputs
 from keras_kcm._core import arguments
 from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import Json
+from keras_kcm._data.inputs import Inputs
 from keras_kcm._runs.options import Options
 from keras_kcm.layers import CutMix, Mixup
-from keras_kcm.noise import Compose, Flip, Noise, Shift
+from keras_kcm.noise import Compose, Flip, Shift
 from keras_kcm.noise import config as noise_config
 
 # In standard deviations of the input. The middle one is also tried together with the others.
@@ -23,20 +23,25 @@ _AFTER_A_LAYER = (0.02, 0.1, 0.5)  # In its own units, since its spread changes 
 _MAX_RUNS = 10_000
 
 
-def stored_form(noise: Any, num_samples: Any, alpha: Any, width: int | None) -> Options:
+def stored_form(
+    noise: Any, inference_noise: Any, num_samples: Any, alpha: Any, width: int | None
+) -> Options:
     """The arguments of `kcm.compare` as lists of numbers and configs.
 
     `width` is the number of features or channels, if the input is one array.
     """
-    if getattr(noise, "ndim", 0) == 1 and len(noise) == width != 1:
-        raise UsageError(
-            f"`noise` is an array of {len(noise)}, which could be that many settings or a scale "
-            "for each feature. Pass `list(noise)` for the first, and `[noise]` for the second."
-        )
-    noises, counts, alphas = map(_entries, (noise, num_samples, alpha))
+    for name, given in ("noise", noise), ("inference_noise", inference_noise):
+        if getattr(given, "ndim", 0) == 1 and len(given) == width != 1:
+            raise UsageError(
+                f"`{name}` is an array of {len(given)}, which could be that many settings or a "
+                f"scale for each feature. Pass `list({name})` for the first, and `[{name}]` for "
+                "the second."
+            )
+    noises, served, counts, alphas = map(_entries, (noise, inference_noise, num_samples, alpha))
     mixers = [_mixer(entry) for entry in noises or () if isinstance(entry, Mixup)]
     return {
         "noise": noises and [_noise(entry) for entry in noises if not isinstance(entry, Mixup)],
+        "inference_noise": served and list(map(_noise, served)),
         "num_samples": counts,
         "alpha": alphas and [_mixer(entry) for entry in alphas],
         "mixers": mixers if noises else None,
@@ -76,21 +81,24 @@ def candidates(
 ) -> list[Candidate]:
     """ERM, the noises, the mixers and their combinations. A default must pass `suits`."""
     noises, alphas, units = options.get("noise"), options.get("alpha"), options["noise_units"]
-    is_plain = noises is None and alphas is None
+    served, is_plain = _at_inference(options, inputs, suits), noises is None and alphas is None
+    if not options["epochs"]:
+        return _listed(served)
     if noises is None:
         smoothings, combined = _default_noises(options, inputs)
     else:
-        numbers = sorted({entry for entry in noises if arguments.is_real(entry)} - {0})
-        smoothings = [Candidate(number, noise_units=units) for number in numbers]
-        smoothings += [Candidate(custom_noise=e) for e in noises if not arguments.is_real(e)]
-        combined = smoothings
+        smoothings = combined = _smoothings(noises, units)
     mixers = _mixers([1.0] if alphas is None else alphas)
     alone = _mixers(options.get("mixers", []))
     if is_plain and inputs.has_images and not options.get("at"):
         alone = _mixers([_mixer(CutMix(1.0))])
 
     counts = sorted(set(options["num_samples"]))
-    total = 1 + len(counts) * (len(smoothings) + len(combined) * len(mixers)) + len(mixers + alone)
+    total = (
+        1
+        + len(counts) * (len(smoothings) + len(combined) * len(mixers))
+        + len(mixers + alone + served)
+    )
     check_size(total, options["seeds"])
     smoothings, combined = (
         [dataclasses.replace(entry, num_samples=count) for entry in entries for count in counts]
@@ -106,10 +114,40 @@ def candidates(
         for entry in combined
         for mixer in mixers
     ]
-    listed = {c.folder_name: c for c in (Candidate(), *smoothings, *mixers, *alone, *both)}
-    if len(listed) == 1:
+    return _listed([*served, *smoothings, *mixers, *alone, *both])
+
+
+def _listed(others: list[Candidate]) -> list[Candidate]:
+    if not others:
         raise UsageError("There is nothing to compare with ERM. Give `noise` or `alpha` above 0.")
-    return list(listed.values())
+    return list({c.folder_name: c for c in (Candidate(), *others)}.values())
+
+
+def _smoothings(noises: list[Any], units: str) -> list[Candidate]:
+    numbers = sorted({entry for entry in noises if arguments.is_real(entry)} - {0})
+    added = [Candidate(arguments.number("noise", number), noise_units=units) for number in numbers]
+    return added + [Candidate(custom_noise=e) for e in noises if not arguments.is_real(e)]
+
+
+def _at_inference(
+    options: Options, inputs: Inputs, suits: Callable[[Candidate], bool]
+) -> list[Candidate]:
+    """Those that take ERM's weights. With `epochs=0`, every noise does."""
+    noises = [*options.get("inference_noise", ())]
+    noises += [] if options["epochs"] else options.get("noise", ())
+    is_default = not options.keys() & {"noise", "inference_noise"}
+    entries = _smoothings(noises, options["noise_units"])
+    if is_default:
+        entries = _views(options, inputs, with_flip_alone=not options["epochs"])
+        entries = entries or ([] if options["epochs"] else _default_noises(options, inputs)[0])
+    check_size(len(entries) * len(options["num_samples"]), options["seeds"])
+    found = [
+        # Stored draws come in pairs.
+        dataclasses.replace(entry, num_samples=max(n + n % 2, entry.num_views), inference_only=True)
+        for entry in entries
+        for n in sorted(options["num_samples"])
+    ]
+    return list(filter(suits, found)) if is_default else found
 
 
 def check_size(settings: int, seeds: int) -> None:
@@ -132,14 +170,19 @@ def _default_noises(options: Options, inputs: Inputs) -> tuple[list[Candidate], 
     scales = _ON_IMAGES if inputs.has_images else _ON_FEATURES
     scales = _AFTER_A_LAYER if options.get("at") else scales
     additive = [Candidate(scale, noise_units=options["noise_units"]) for scale in scales]
+    moved = _views(options, inputs)
+    with_noise = [dataclasses.replace(additive[1], custom_noise=c.custom_noise) for c in moved[-1:]]
+    return [*additive, *moved, *with_noise], additive[1:2]
+
+
+def _views(options: Options, inputs: Inputs, with_flip_alone: bool = False) -> list[Candidate]:
     is_one_image = len(inputs.each) == 1 and inputs.has_images
     if not is_one_image or options.get("at") or options.get("views"):
-        return additive, additive[1:2]
+        return []
     layout = "channels_first" if inputs.quantities[0].channel_axis == 1 else "channels_last"
-    shifted = Shift(1, layout)
+    shifted, flipped = Shift(1, layout), Flip(layout)
+    mirrored = [flipped] * with_flip_alone + [Compose(flipped, shifted)]
     # Where nothing says whether a mirror keeps the class, the validation examples will.
-    views: dict[bool, list[Noise]] = {True: [Compose(Flip(layout), shifted)], False: [shifted]}
-    chosen = views[options["mirrors"]] if "mirrors" in options else views[False] + views[True]
-    moved = [Candidate(custom_noise=noise_config.serialize(view)) for view in chosen]
-    with_noise = dataclasses.replace(additive[1], custom_noise=moved[-1].custom_noise)
-    return [*additive, *moved, with_noise], additive[1:2]
+    mirrors = options.get("mirrors")
+    views = [*[shifted] * (not mirrors), *mirrored * (mirrors is not False)]
+    return [Candidate(custom_noise=noise_config.serialize(view)) for view in views]

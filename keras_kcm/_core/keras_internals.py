@@ -88,19 +88,6 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
     return dict(model._compile_config.config)
 
 
-def decay_exclusions(
-    optimizer: keras.Optimizer, weights: list[keras.Variable]
-) -> tuple[list[bool], list[str]]:
-    """What `exclude_from_weight_decay` was given, which no config holds: flags, and names."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    if not hasattr(inner, "_exclude_from_weight_decay"):  # Keras sets both only when asked to.
-        return [False] * len(weights), []
-    keys, pattern = inner._exclude_from_weight_decay, inner._exclude_from_weight_decay_pattern
-    return [inner._var_key(weight) in keys for weight in weights], [
-        pattern.pattern
-    ] if pattern else []
-
-
 def saved_root(archive: keras.export.ExportArchive) -> tf.Module:
     """The object that an archive saves. In public, it takes functions only as signatures."""
     return archive._tf_trackable

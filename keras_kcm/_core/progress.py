@@ -28,6 +28,14 @@ def progress(total: int | None, description: str, unit: str, verbose: bool, done
     )
 
 
+def share_done(description: str, verbose: bool) -> tqdm:
+    """Such a bar from 0 to 1, with the time left, for work that has no one unit."""
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
+    options = {"delay": _SECONDS_BEFORE_PROGRESS, "mininterval": 1, "miniters": 0, "smoothing": 0}
+    # Shares that sum to 1 can round to more, which tqdm takes for an unknown total.
+    return tqdm(None, description, 1.001, False, disable=not verbose, bar_format=layout, **options)
+
+
 def on_terminal() -> bool:
     """Work that prints lines of its own keeps its bar out of log files."""
     return sys.stderr is not None and sys.stderr.isatty()

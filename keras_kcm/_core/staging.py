@@ -1,12 +1,14 @@
 """Writes an export beside its destination, and moves it into place once it is whole."""
 
 import contextlib
+import glob
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
@@ -14,6 +16,7 @@ from keras_kcm._core.errors import UsageError
 
 _EXTRA = "assets.extra"
 _GRAPH = "saved_model.pb"
+_LOCK = "keras-kcm-export.lock"
 _SAVED_MODEL_ENTRIES = {
     _GRAPH,
     "fingerprint.pb",
@@ -39,22 +42,35 @@ def staged(path: str | os.PathLike[str], suffix: str | None = None) -> Iterator[
     target = Path(path).resolve()
     if target == Path.cwd():
         raise UsageError("An export replaces its folder, so it cannot be the current folder.")
+    _clear_abandoned(target)
     _check_replaceable(target, suffix)
     target.parent.mkdir(parents=True, exist_ok=True)
     # TF Serving watches for folders with numeric names, so it passes over this one.
     scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
     new, old = scratch / f"new{suffix or ''}", scratch / "old"
     try:
-        yield new
-        _check_replaceable(target, suffix)
-        if target.is_dir():
-            _carry_over(target, new)
-            target.rename(old)
-        new.replace(target)
+        with FileLock(scratch / _LOCK):
+            yield new
+            _check_replaceable(target, suffix)
+            if target.is_dir():
+                _carry_over(target, new)
+                target.rename(old)
+            new.replace(target)
     finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        shutil.rmtree(scratch, ignore_errors=True)
+        _clear(scratch, target)
+
+
+def _clear(scratch: Path, target: Path) -> None:
+    if (scratch / "old").exists() and not target.exists():
+        (scratch / "old").rename(target)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _clear_abandoned(target: Path) -> None:
+    """Removes what a killed export left. One that is still running holds its lock."""
+    for lock in list(target.parent.glob(f".{glob.escape(target.name)}.*/{_LOCK}")):
+        with contextlib.suppress(Timeout), FileLock(lock, timeout=0):
+            _clear(lock.parent, target)
 
 
 def _carry_over(old: Path, new: Path) -> None:

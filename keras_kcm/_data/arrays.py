@@ -38,17 +38,6 @@ def from_saved(
     return _join(train, y_train, test, y_test, class_names)
 
 
-def as_given(
-    x_train: ArrayLike, y_train: ArrayLike, x_test: ArrayLike, y_test: ArrayLike
-) -> Dataset:
-    """For a user's own model in Python: inputs keep their shape and their values."""
-    inputs = []
-    for name, x in ("x_train", np.asarray(x_train)), ("x_test", np.asarray(x_test)):
-        _require_numbers(name, x, max_rank=5)
-        inputs.append(as_float32(name, x if x.ndim > 1 else x[:, None]))
-    return _join(inputs[0], y_train, inputs[1], y_test)
-
-
 def _join(
     train: np.ndarray,
     y_train: ArrayLike,
@@ -72,8 +61,8 @@ def _join(
     return Dataset(Split(train, train_labels), Split(test, test_labels), names)
 
 
-def _require_numbers(name: str, x: np.ndarray, max_rank: int) -> None:
-    if x.dtype.kind not in "biuf" or not 1 <= x.ndim <= max_rank or not x.size:
+def _require_numbers(name: str, x: np.ndarray) -> None:
+    if x.dtype.kind not in "biuf" or not 1 <= x.ndim <= 4 or not x.size:
         raise UsageError(
             f"{name} is {x.dtype} of shape {x.shape}. It must be numbers, of shape (n, features), "
             "(n, height, width) or (n, height, width, channels), with n at least 1."
@@ -86,7 +75,7 @@ def _require_numbers(name: str, x: np.ndarray, max_rank: int) -> None:
 
 
 def _examples(name: str, x: np.ndarray, channels: str | None) -> np.ndarray:
-    _require_numbers(name, x, max_rank=4)
+    _require_numbers(name, x)
     if x.ndim != 4:
         if channels:
             raise UsageError(f"{name} has shape {x.shape}, with no channels. Leave `channels` out.")

@@ -1,13 +1,15 @@
-"""A labelled data set in memory, in the one form that training reads."""
+"""Examples in memory."""
 
 import dataclasses
 import functools
 import hashlib
 import math
 
+import keras
 import numpy as np
 
 from keras_kcm._core.errors import UsageError
+from keras_kcm._core.types import Tensors
 
 MAX_BYTES = 8 * 2**30
 _CLASSES_SHOWN = 20
@@ -15,34 +17,58 @@ _CLASSES_SHOWN = 20
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Images `(n, height, width, channels)` as uint8 or in [0, 1], or a float32 table."""
+    """Inputs, targets and sample weights: each an array, a dict or tuple of them, or None.
 
-    x: np.ndarray
-    y: np.ndarray
+    Attributes:
+        as_given: False where bytes stand for pixels in [0, 1], as in all that the commands read.
+    """
+
+    x: Tensors
+    y: Tensors = None
+    weights: Tensors = None
+    as_given: bool = False
 
     def __len__(self) -> int:
-        return len(self.y)
+        return len(keras.tree.flatten(self.x)[0])
 
     def take(self, rows: slice | np.ndarray) -> "Split":
-        return Split(self.x[rows], self.y[rows])
+        def chosen(part: np.ndarray | None) -> np.ndarray | None:
+            return None if part is None else part[rows]
+
+        x, y, weights = keras.tree.map_structure(chosen, (self.x, self.y, self.weights))
+        return Split(x, y, weights, self.as_given)
 
     def evenly_spaced(self, count: int) -> "Split":
         """Up to `count` of the examples."""
         count = min(count, len(self))
         return self.take(np.arange(count) * len(self) // count)
 
-    def inputs(self, rows: int | slice | np.ndarray = slice(None)) -> np.ndarray:
-        """What a model takes: float32, with pixels in [0, 1]."""
-        x = self.x[rows]
-        return x / np.float32(255) if x.dtype == np.uint8 else x
+    def inputs(self, rows: slice | np.ndarray = slice(None)) -> Tensors:
+        """What a model takes."""
+        return self.batch(rows)[0]
 
-    def hold_out(self, fraction: float) -> tuple["Split", "Split"]:
-        """Sets aside the same share of every class; always the same rows."""
+    def batch(self, rows: slice | np.ndarray) -> tuple[Tensors, ...]:
+        """`(x,)`, `(x, y)` or `(x, y, weights)`, as `fit` takes them."""
+        some = self.take(rows)
+        x = some.x if self.as_given or some.x.dtype != np.uint8 else some.x / np.float32(255)
+        return tuple(part for part in (x, some.y, some.weights) if part is not None)
+
+    def hold_out(
+        self, fraction: float, groups: np.ndarray | None = None, strata: np.ndarray | None = None
+    ) -> tuple["Split", "Split"]:
+        """Sets aside the same share of every class, or of `strata`; always the same rows.
+
+        Rows with the same number in `groups` stay together.
+        """
         order = np.random.default_rng(0).permutation(len(self))
-        held = np.zeros(len(self), bool)
-        for label in np.unique(self.y):
-            rows = order[self.y[order] == label]
-            held[rows[: min(math.ceil(fraction * len(rows)), len(rows) - 1)]] = True
+        groups = np.arange(len(self)) if groups is None else groups
+        strata = self.y if strata is None else strata
+        firsts = order[np.sort(np.unique(groups[order], return_index=True)[1])]
+        chosen = []
+        for label in np.unique(strata[firsts]):
+            rows = firsts[strata[firsts] == label]
+            chosen.append(rows[: min(math.ceil(fraction * len(rows)), len(rows) - 1)])
+        held = np.isin(groups, groups[np.concatenate(chosen)])
         if not held.any():
             raise UsageError("No class has two examples, so none can be held out. Add more data.")
         return self.take(order[~held[order]]), self.take(order[held[order]])
@@ -62,7 +88,7 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Training and test examples.
+    """Training and test examples of classes: images, channels last, or a float32 table.
 
     Attributes:
         mirrors: Whether an image's mirror is known to be of its class.

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_kcm._core.errors import UsageError
+from keras_kcm._data import census
 from keras_kcm._data.dataset import Dataset, Split, check_size
 from keras_kcm._data.images import DEFAULT_SIZE, read_images
 from keras_kcm._data.layout import find_layout
@@ -18,6 +19,7 @@ def load_folder(
     train_split: str | None,
     test_split: str | None,
     known_classes: Sequence[str] = (),
+    copies_together: bool = True,
 ) -> Dataset:
     """Without a test folder, it holds out a fifth of each class."""
     listing, size = Listing(root), size or DEFAULT_SIZE
@@ -39,13 +41,13 @@ def load_folder(
     _require_disjoint(train_paths, test_paths)
     paths = train_paths + test_paths
     check_size(str(root), len(paths) * size * size * 3)
-    images, notes = read_images(paths, size)
+    images, notes = read_images(paths, size, is_stored=bool(known_classes))
     everything = Split(images[: len(train_paths)], train_labels)
     if test:
         order = np.random.default_rng(0).permutation(len(everything))
         splits = everything.take(order), Split(images[len(train_paths) :].copy(), test_labels)
     else:
-        splits = everything.hold_out(0.2)
+        splits = census.hold_out(everything, 0.2, copies_together)
     tested = f"those in {layout.test}" if test else "a fifth of each class"
     origin = f"The classes are the subfolders of {layout.train}, and the test images are {tested}."
     return Dataset(*splits, names, notes=(origin, *notes, *listing.passed_over(paths)))

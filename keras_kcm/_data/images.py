@@ -54,13 +54,20 @@ def fit_square(image: Image.Image, size: int) -> np.ndarray:
     return np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC))
 
 
-def read_images(paths: Sequence[Path], size: int) -> tuple[np.ndarray, list[str]]:
-    """Shape `(n, size, size, 3)`, and a note on each range that deep images were scaled from."""
+def read_images(
+    paths: Sequence[Path], size: int, is_stored: bool = False
+) -> tuple[np.ndarray, list[str]]:
+    """Shape `(n, size, size, 3)`, and a note on each range that deep images were scaled from.
+
+    `is_stored` says that a run has already trained on them, and must read them as it did.
+    """
     images = np.empty((len(paths), size, size, 3), np.uint8)
     peaks: dict[str, dict[int, float]] = {"I": {}, "F": {}}  # Of whole numbers and floats, by row.
     cut_short = []  # Of 16-bit colour, Pillow keeps the high byte.
     for row, path in enumerate(counted(paths, "Reading images", " images")):
         with _opened(path) as image:
+            if image.info["pages"] > 1 and not is_stored:
+                raise UsageError(f"{path} has several pages. Save each as an image of its own.")
             if image.mode[0] in peaks:  # `convert` would clip these, not scale them.
                 peaks[image.mode[0]][row] = _peak(path, np.asarray(image))
             else:
@@ -79,6 +86,9 @@ def read_images(paths: Sequence[Path], size: int) -> tuple[np.ndarray, list[str]
             with _opened(paths[row]) as image:
                 grey = (np.asarray(image, np.float64) * factor).astype(np.uint8)
             images[row] = _rgb(Image.fromarray(grey), size)
+        if np.median(list(peaks[mode].values())) < white / 12 and not is_stored:
+            brightest = max(peaks[mode], key=peaks[mode].__getitem__)
+            _refuse_a_hot_pixel(paths[brightest], white)
         notes.append(
             f"{len(peaks[mode]):,} images have more than 8 bits; in them, {white:g} is white."
         )
@@ -99,6 +109,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             if file.mode == "L" and getattr(file, "tag_v2", {}).get(_SAMPLE_FORMAT) == (2,):
                 raise UsageError(f"{path} has signed bytes. Save it with values from 0 to 255.")
             file.info["encoding"] = str(file.tile)  # Decoding forgets it.
+            file.info["pages"] = getattr(file, "n_frames", 1) if file.format == "TIFF" else 1
             yield ImageOps.exif_transpose(file)
     except UsageError:
         raise
@@ -122,6 +133,17 @@ def _peak(path: Path, values: np.ndarray) -> float:
             "save the set with that range mapped to [0, 1] or [0, 255]."
         )
     return high
+
+
+def _refuse_a_hot_pixel(path: Path, white: float) -> None:
+    """Most images would be dark on the scale that this one sets."""
+    with _opened(path) as image:
+        values = np.asarray(image)
+    if np.quantile(values, 0.99, method="lower") < white / 12 < values.max() / 1.5:
+        raise UsageError(
+            f"A few pixels of {path} reach {values.max():g}, far above the rest of the set, which "
+            "would turn dark. Clip the images to the range that they use."
+        )
 
 
 def _white(peaks: dict[Path, float], floats: bool) -> float:

@@ -40,6 +40,12 @@ def load_npz(path: Path, channels: str | None, known_shape: Sequence[int] = ()) 
     if len(known_shape) == 3 and found["x_train"].shape[1:] == tuple(known_shape):
         channels = channels or "last"
     data = arrays.from_saved(**found, channels=channels)
+    names = data.class_names
+    if not known_shape and len(set(names)) < len(names):
+        raise UsageError(
+            f"{path} has {max(names, key=names.count)!r} more than once in class_names. Give each "
+            "class a name of its own, or merge their labels."
+        )
     notes = (f"Passed over the arrays {', '.join(unread)}.",) if unread else ()
     return dataclasses.replace(data, mirrors=_is_cifar(data.train.x), notes=notes)
 

@@ -21,12 +21,15 @@ def load(
     test_split: str | None = None,
     channels: str | None = None,
     stored: Json | None = None,
+    copies_together: bool = True,
 ) -> Dataset:
     """Reads `digits`, `moons`, an `.npz` file, a folder of images or a TFDS name.
 
     Args:
         stored: What a stored run recorded of this data. Its `class_names` settle a folder's
-            layout, and its `example_shape` where an array's channels are.
+            layout, and its `example_shape` where an array's channels are. What that run took is
+            not refused now.
+        copies_together: Keep the copies of an image on one side, where a fifth is held out.
     """
     stored = stored or {}
     path, embedded = Path(source).expanduser(), EMBEDDED.get(source.lower())
@@ -52,8 +55,9 @@ def load(
             raise UsageError(f"`{name}` is for folders and TFDS sets, not {source}. Leave it out.")
         return embedded() if embedded else load_npz(path, channels, stored.get("example_shape", ()))
     if path.is_dir():
-        return load_folder(path, image_size, train_split, test_split, stored.get("class_names", ()))
-    return load_tfds(source.lower(), image_size, train_split, test_split)
+        known = stored.get("class_names", ())
+        return load_folder(path, image_size, train_split, test_split, known, copies_together)
+    return load_tfds(source.lower(), image_size, train_split, test_split, copies_together)
 
 
 def locate(source: str) -> str:

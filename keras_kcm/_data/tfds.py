@@ -10,7 +10,7 @@ from PIL import Image
 
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.progress import on_terminal, progress
-from keras_kcm._data import images
+from keras_kcm._data import census, images
 from keras_kcm._data.dataset import Dataset, Split, check_size
 
 if TYPE_CHECKING:
@@ -36,7 +36,11 @@ def fail_fast(tfds: ModuleType) -> None:
 
 
 def load_tfds(
-    name: str, size: int | None, train_split: str | None, test_split: str | None
+    name: str,
+    size: int | None,
+    train_split: str | None,
+    test_split: str | None,
+    copies_together: bool = True,
 ) -> Dataset:
     """Loads a prepared set from TFDS_DATA_DIR, and downloads it first if it is not there."""
     os.environ.setdefault("NO_GCE_CHECK", "true")
@@ -91,7 +95,10 @@ def load_tfds(
             raise UsageError(f"The split {key} of {name} has unlabelled examples. Choose another.")
         return Split(x, y)
 
-    train, test = (read(train_key), read(test_key)) if test_key else read(train_key).hold_out(0.2)
+    train = read(train_key)
+    train, test = (
+        (train, read(test_key)) if test_key else census.hold_out(train, 0.2, copies_together)
+    )
     tested = f"the split {test_key}" if test_key else "a fifth of each class"
     notes = [f"The test images are {tested}."]
     if unread := [key for key in splits if key not in keys]:

@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 
 from keras_kcm._compare.candidates import Candidate
-from keras_kcm._compare.sweep import Sweep
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
 from keras_kcm._data.dataset import Dataset, Split
 from keras_kcm._papers import cifar
 from keras_kcm._papers.study import Study
+from keras_kcm._papers.sweep import Sweep
 from keras_kcm._reports import sweeps
 from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.page import Page

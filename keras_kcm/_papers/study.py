@@ -1,6 +1,7 @@
 """The folder of a reproduction."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from keras_kcm._core import arguments, files
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
+from keras_kcm._core.store import Store
 from keras_kcm._reports.numbers import NUMBERS, STUDY, Numbers, claim, read_numbers
 from keras_kcm._runs import run_folder
 from keras_kcm._runs.devices import Devices
@@ -83,7 +85,7 @@ class Study:
 
     def carry_out(self, run: Callable[["Study"], Json]) -> Numbers:
         """Calls a reproduction's `run`, and writes its numbers."""
-        with files.locked(self.out):
+        with Store(self.out).locked():
             self._begin()
             numbers = {
                 "format_version": files.FORMAT_VERSION,
@@ -94,21 +96,20 @@ class Study:
                 "seeds": self.seeds,
                 **run(self),
             }
-            files.write_json(self.out / NUMBERS, numbers)
+            Store(self.out).write_json(self.out / NUMBERS, numbers)
             return read_numbers(self.out)
 
     def store(self, **options: object) -> None:
         """Keeps options for a resume, once they are known to work."""
         study = files.read_versioned(self.out / STUDY)
-        files.write_json(self.out / STUDY, study | {"options": study["options"] | options})
+        Store(self.out).write_json(
+            self.out / STUDY, study | {"options": study["options"] | options}
+        )
 
     def step(self, key: str, compute: Callable[..., _Result], *args: object) -> _Result:
         """The saved result of `compute(*args)`, which is called only if there is none."""
         file = self.out / "steps" / f"{key}.json"
-        if not file.exists():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            files.write_json(file, compute(*args))
-        return files.read_json(file)
+        return Store(self.out).step(file, functools.partial(compute, *args))
 
     def _begin(self) -> None:
         """Raises unless the folder is free or holds this study, which may have had other seeds."""
@@ -124,4 +125,6 @@ class Study:
         options["devices"] = self.devices.options
         if "models" in self.options:
             options["models"] = str(Path(self.options["models"]).resolve())
-        files.write_json(file, {"format_version": files.FORMAT_VERSION, **now, "options": options})
+        Store(self.out).write_json(
+            file, {"format_version": files.FORMAT_VERSION, **now, "options": options}
+        )

@@ -17,10 +17,10 @@ from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.page import Page
 from keras_kcm._reports.robustness import COLUMNS, UNIT_NAMES
 from keras_kcm._reports.rows import RULES, Row
-from keras_kcm._runs.attacks import Attacks
-from keras_kcm._runs.examples import held_out_examples
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import UNITS
+from keras_kcm._runs.uses.attacks import Attacks
+from keras_kcm._runs.uses.examples import held_out_examples
 
 _EPSILON = {"CIFAR-10": 0.031, "CIFAR-100": 0.03}
 _PAPER_COLUMNS = ("white_fgsm", "white_ifgsm", "black_fgsm", "black_ifgsm")

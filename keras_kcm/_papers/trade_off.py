@@ -13,18 +13,18 @@ import keras
 from keras_kcm import noise
 from keras_kcm._compare import report, scoring
 from keras_kcm._compare.candidates import Candidate
-from keras_kcm._compare.inputs import Inputs
 from keras_kcm._compare.judge import Judge
 from keras_kcm._compare.outcomes import Outcomes
 from keras_kcm._compare.scoring import Scorer, Scores
-from keras_kcm._compare.sweep import Sweep
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
 from keras_kcm._core.progress import say
 from keras_kcm._data import pipeline
 from keras_kcm._data.dataset import Dataset, Split
+from keras_kcm._data.inputs import Inputs
 from keras_kcm._papers import cifar, table1
 from keras_kcm._papers.study import Study
+from keras_kcm._papers.sweep import Sweep
 from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.page import Page
 from keras_kcm._reports.rows import Row
@@ -93,17 +93,19 @@ class _Bench:
 
     @functools.cached_property
     def scorer(self) -> Scorer:
-        task, run = Task(len(self._data.class_names)), self._erm.run(Candidate(), 0)
-        model, batch = run.build(for_training=False), next(iter(pipeline.batches(run.train, 8)))
+        task, problem = Task(len(self._data.class_names)), self._erm.problem
+        model, batch = self._erm.run(Candidate(), 0).for_serving(), problem.probe
         judge = Judge({"loss": task.loss(), "metrics": ["accuracy"]}, model, batch, None, "max")
-        inputs = Inputs(model.base, [run.train.inputs(slice(1000))])
+        inputs = Inputs(model.base, [_split(self._erm, "train").inputs(slice(1000))])
         corruptions = scoring.corruptions_for(inputs, None)
-        return Scorer(judge, inputs, task, corruptions, None, self._study.preset.attacked)
+        return Scorer(
+            judge, inputs, task, corruptions, None, _BATCH_SIZE, self._study.preset.attacked
+        )
 
     def choose(self) -> Json:
         """The scale and then the setting with the best mean of clean and corrupted accuracy."""
         seed = self._study.seeds[0]
-        images = self._trials.run(Candidate(), seed).held_out["validation"]
+        images = _split(self._trials, "validation")
 
         def merit(label: str, scale: float) -> float:
             scores = self._scores(self._trials, self._trials, label, scale, seed, images, False)
@@ -116,7 +118,7 @@ class _Bench:
         return {"scales": list(scales.items()), "noise": scale, "settings": settings, "best": best}
 
     def row(self, label: str, scale: float) -> Row:
-        images = self._erm.run(Candidate(), 0).held_out["test"]
+        images = _split(self._erm, "test")
         scores = [
             {"test": self._scores(self._erm, self._noisy, label, scale, seed, images, True)}
             for seed in self._study.seeds
@@ -149,6 +151,12 @@ class _Bench:
 
         trained = folder.result()["model_sha256"][:16]
         return self._study.step(f"{self._name}/{trained}-{label.replace(' ', '-')}", measure)
+
+
+def _split(sweep: Sweep, name: str) -> Split:
+    split = sweep.problem.examples.splits[name]
+    assert isinstance(split, Split)
+    return split
 
 
 def _served(trained: keras.Model, smooths: bool, views: bool, seed: int) -> keras.Model:

@@ -80,16 +80,19 @@ def beyond_chance(gains: Sequence[np.ndarray], level: float = 0.05) -> list[bool
 
     Each is tested on one side at Bonferroni's share of the level. A few seeds can agree by luck,
     so none is given less of their variance than the mean over all the gains. That mean has about
-    half the degrees of freedom of independent gains, since they share their baseline.
+    half the degrees of freedom of independent gains, since they share their baseline, and fewer
+    where a few gains hold most of it (Satterthwaite 1946).
     """
     seeds, width = gains[0].shape
     if seeds < 2:
         return [False] * len(gains)
     of_examples, of_seeds = np.transpose([variances(gain) for gain in gains])
+    spreads = np.array([np.var(gain[:, 0]) for gain in gains]) + 1e-100
+    pooled = np.clip(spreads.sum() ** 2 / (spreads**2).sum(), 1, max(len(gains) / 2, 1))
     of_seeds = np.maximum(of_seeds, max(of_seeds.mean(), 0))
     total = np.maximum(of_examples + of_seeds, 1e-100)
     shares = np.array([of_examples, of_seeds]) / total
-    freedom = np.array([max(width - 2, 1), (seeds - 1) * max(len(gains) / 2, 1)])
+    freedom = np.array([max(width - 2, 1), (seeds - 1) * pooled])
     satterthwaite = 1 / np.maximum((1 / freedom) @ shares**2, 1e-6)
     margins = stats.t.isf(level / len(gains), satterthwaite) * np.sqrt(total)
     return [bool(gain[:, 0].mean() > margin) for gain, margin in zip(gains, margins, strict=True)]

@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json, read_versioned
-from keras_kcm._reports import outputs
+from keras_kcm._core.store import Store
 
-NUMBERS = "numbers.json"
+NUMBERS, PAGE = "numbers.json", "report.html"
 STUDY = "study.json"  # The options of a study, written before it trains.
 # "format_version", "name", "settings", "versions", "seeds", and the study's own results.
 Numbers: TypeAlias = Json
@@ -29,4 +29,4 @@ def claim(out: Path, name: str) -> None:
             raise UsageError(
                 f"{out} holds the results of {found}. Choose another `out` for {name}."
             )
-    outputs.own_page(out / outputs.PAGE)
+    Store(out).claim(out / PAGE, out / NUMBERS, out / STUDY)

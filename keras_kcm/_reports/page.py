@@ -7,12 +7,19 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from keras_kcm._core.progress import say
+from keras_kcm._core.store import Store
 from keras_kcm._core.text import printable
-from keras_kcm._reports import outputs
-from keras_kcm._reports.numbers import Numbers
+from keras_kcm._reports import plots
+from keras_kcm._reports.numbers import PAGE, Numbers
 from keras_kcm._reports.tables import format_table
 
-_STYLE = """<style>
+_HEAD = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff;
   max-width: 64rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
 h2 { margin-top: 2.5rem }
@@ -38,21 +45,26 @@ class Page:
     """Everything added is text, never markup."""
 
     def __init__(self, title: str) -> None:
-        head = f"{outputs.PAGE_START}{_STYLE}<title>{_text(title)}</title></head>"
-        self._html = [f"{head}<body><h1>{_text(title)}</h1>"]
+        self._title = _text(title)
+        self._html: list[str] = []
         self._plain: list[str] = []
         self._images: dict[str, bytes] = {}
 
     def __str__(self) -> str:
         return "\n\n".join(self._plain)
 
+    @property
+    def html(self) -> str:
+        """Without a head or a title, as a part of another page."""
+        return "\n".join(self._html)
+
     def heading(self, text: str) -> None:
         self._html.append(f"<h2>{_text(text)}</h2>")
         self._plain.append(printable(text))
 
-    def text(self, text: str) -> None:
-        self._html.append(f"<p>{_text(text)}</p>")
-        self._plain.append(printable(text))
+    def text(self, *lines: str) -> None:
+        self._html.append(f"<p>{'<br>'.join(map(_text, lines))}</p>")
+        self._plain.append("\n".join(map(printable, lines)))
 
     def code(self, line: str) -> None:
         self._html.append(f"<pre>{_text(line)}</pre>")
@@ -65,7 +77,7 @@ class Page:
 
     def figure(self, name: str, figure: Figure, caption: str) -> None:
         """Embeds the figure. `save` also writes it as `name.png`."""
-        image = self._images[f"{name}.png"] = outputs.png(figure, dpi=110)
+        image = self._images[f"{name}.png"] = plots.png(figure, dpi=110)
         source = f"data:image/png;base64,{base64.b64encode(image).decode()}"
         self._html.append(
             f'<figure><img src="{source}" alt="{_text(name.replace("-", " "))}">'
@@ -85,8 +97,15 @@ class Page:
                 self._html += [f"<h2>{title}</h2>", _table(["Name", "Value"], rows, labels=2)]
 
     def save(self, folder: Path) -> None:
-        page = "\n".join([*self._html, "</body></html>\n"]).encode()
-        outputs.write_page(folder, page, self._images)
+        store = Store(folder)
+        store.claim(folder / PAGE)
+        for name, image in self._images.items():
+            if store.foreign([folder / name]):
+                say(f"{folder / name} is not keras-kcm's, so it stays. See the report's figure.")
+            else:
+                store.write(folder / name, image)
+        start = f"{_HEAD}<title>{self._title}</title></head><body><h1>{self._title}</h1>"
+        store.write(folder / PAGE, f"{start}\n{self.html}\n</body></html>\n".encode())
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]], labels: int) -> str:

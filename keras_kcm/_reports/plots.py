@@ -1,5 +1,6 @@
 """The figures that several reports share."""
 
+import io
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,12 @@ def panels(
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.2)
     return figure, grid
+
+
+def png(figure: Figure, dpi: int) -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=dpi, metadata={"Software": "keras-kcm"})
+    return image.getvalue()
 
 
 def literal(text: str) -> str:

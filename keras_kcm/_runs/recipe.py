@@ -1,21 +1,25 @@
 """From settings to a compiled model."""
 
+import dataclasses
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_kcm import applications, noise
+from keras_kcm._adapters.unwrap import base_and_noise
 from keras_kcm._core.errors import refusals
+from keras_kcm._core.moments import Moments
 from keras_kcm._core.types import Tensors
-from keras_kcm._data.dataset import Split
+from keras_kcm._runs import start
 from keras_kcm._runs.muon import Muon
 from keras_kcm._runs.options import Options
-from keras_kcm._runs.own_model import OwnModel
 from keras_kcm._runs.settings import OPTIONS, SMOOTHING, Settings
 from keras_kcm._runs.task import Task
 from keras_kcm._runs.torch_sgd import TorchSGD
 from keras_kcm.layers import Mixup
+from keras_kcm.layers._network.preprocessor import has_preprocessor
 from keras_kcm.models import KCM
 from keras_kcm.noise import config as noise_config
 
@@ -23,51 +27,21 @@ from keras_kcm.noise import config as noise_config
 _LAYER_OPTIONS = [
     name for name in OPTIONS if OPTIONS[name].group == SMOOTHING and not name.startswith("noise")
 ]
+_AT_INFERENCE = ("inference_samples", "inference", "chunk_size")
 _NUM_VIEWS = 6
 
 
-def channel_statistics(split: Split) -> dict[str, list[float]]:
+def channel_statistics(split: Any) -> dict[str, list[float]]:
     """The mean and standard deviation of each channel or feature."""
-    total = squares = np.zeros(split.x.shape[-1])
-    shift = split.inputs(0).reshape(-1, len(total))[0].astype(np.float64)
-    for start in range(0, len(split), 1000):
-        values = split.inputs(slice(start, start + 1000)).reshape(-1, len(total)) - shift
-        total, squares = total + values.sum(0), squares + np.square(values).sum(0)
-    count = split.x.size // len(total)
-    std = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
-    return {"mean": (shift + total / count).tolist(), "std": np.where(std > 0, std, 1).tolist()}
-
-
-def build_model(
-    settings: Settings,
-    example_shape: tuple[int, ...],
-    outputs: int,
-    statistics: dict[str, list[float]],
-    *,
-    own: OwnModel | None = None,
-    for_training: bool = True,
-) -> KCM:
-    """The model takes unnormalised inputs. Only the saved one has views, and is always float32."""
-    keras.utils.set_random_seed(settings.seed)  # Every rule starts from the same weights.
-    if own:
-        base = own.build()
-    else:
-        base = _application(settings, example_shape, outputs, statistics, for_training)
-    unit = np.array(statistics["std"]) if settings.noise_units == "normalised" else 1
-    model = wrap(base, settings, unit, for_training=for_training)
-    if not model.built:  # A subclassed base declares no input.
-        with refusals():
-            model.build((None, *example_shape))
-    return model
+    moments = Moments(split.x.shape[-1] if split.x.ndim > 1 else 1)
+    for row in range(0, len(split), 250):
+        moments.add(split.inputs(slice(row, row + 250)).reshape(-1, len(moments.count)))
+    std = moments.std
+    return {"mean": moments.mean.tolist(), "std": np.where(std > 0, std, 1).tolist()}
 
 
 def wrap(
-    base: keras.Model,
-    settings: Settings,
-    unit: Tensors,
-    *,
-    for_training: bool = False,
-    at: str | None = None,
+    base: keras.Model, settings: Settings, unit: Tensors, *, for_training: bool = False
 ) -> KCM:
     """`unit` is what `settings.noise` multiplies: one for each input, or None to leave it alone."""
 
@@ -91,6 +65,13 @@ def wrap(
             views = noise.Flip("channels_last"), noise.Shift(1, "channels_last")
             options["inference_noise"] = noise.Compose(*views, smoothing)
             options["inference_samples"] = options.get("inference_samples") or _NUM_VIEWS
+        if settings.inference_only:
+            options = {name: options[name] for name in _AT_INFERENCE} | {
+                "inference_noise": smoothing
+            }
+            options["inference_samples"] = options["inference_samples"] or settings.num_samples
+            smoothing = None
+        at = settings.at if settings.rule != "erm" else None
         return KCM(base, smoothing, mixup=mixup, seed=settings.seed, at=at, **options)
 
 
@@ -101,7 +82,17 @@ def check_smoothing(settings: Settings) -> None:
             KCM(keras.layers.Identity(), 1.0, **_layer_options(settings))
 
 
-def _application(
+def own_network(settings: Settings, example_shape: tuple[int, ...]) -> keras.Model:
+    """That in the user's file, as a model of the examples that the commands read."""
+    model = base_and_noise(start.load(Path(settings.model), compile=False))[0]
+    if settings.pixel_max != "255":
+        return model
+    pixels = keras.Input(example_shape, name="image")
+    x = keras.layers.Rescaling(255.0)(pixels)
+    return keras.Model(pixels, model(model.preprocessor(x) if has_preprocessor(model) else x))
+
+
+def application(
     settings: Settings,
     example_shape: tuple[int, ...],
     outputs: int,
@@ -130,6 +121,13 @@ def _layer_options(settings: Settings) -> Options:
 
 def compile_for_training(model: KCM, settings: Settings, task: Task, steps_per_epoch: int) -> None:
     model.compile(optimizer(settings, steps_per_epoch), task.loss(), metrics=[task.metric()])
+    model.optimizer.build(model.trainable_variables)
+
+
+def compile_for_evaluation(model: KCM, task: Task) -> None:
+    loss = dataclasses.replace(task, one_hot=False, smoothing=0.0).loss()
+    metrics = ["accuracy"] if task.outputs > 1 or not task.logits else None
+    model.compile("sgd", loss, metrics=metrics)  # An optimiser with no state.
     model.optimizer.build(model.trainable_variables)
 
 

@@ -4,19 +4,17 @@ The new run trains in the folder's `successor`. Moving it into place takes sever
 be repeated, and `result.json` moves last, so the next command completes what an interrupt left.
 """
 
-import itertools
 import shutil
 from pathlib import Path
 
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
-from keras_kcm._core.progress import say
-from keras_kcm._runs import attacks, certificates, exporting, tensorboard, vote_attack
 from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.uses import attacks, certificates, exporting, vote_attack
 
-# What other commands make from a run's model, and put beside it.
+# What other commands and a user's callbacks make from a run's model, and put beside it.
 _DERIVED = (*exporting.FORMATS.values(), certificates.NUMBERS, certificates.PLOT, attacks.NUMBERS)
-_DERIVED += (certificates.PARTIAL, vote_attack.NUMBERS, vote_attack.PLOT)
+_DERIVED += (certificates.PARTIAL, vote_attack.NUMBERS, vote_attack.PLOT, "callbacks")
 
 
 def workplace(folder: RunFolder, identity: Json) -> tuple[RunFolder, bool]:
@@ -39,13 +37,18 @@ def discard(folder: RunFolder) -> None:
 def complete(folder: RunFolder, verbose: bool) -> None:
     """Puts the finished successor in the old run's place."""
     new = folder.successor
-    if new.model_file.exists():
-        _clear(folder, verbose)
-    moves = [new.model_file, *new.tensorboard_folder.glob("*"), new.history_file, new.record_file]
-    for file in filter(Path.exists, (*moves, new.result_file)):
-        target = folder.path / file.relative_to(new.path)
-        target.parent.mkdir(exist_ok=True)
-        file.replace(target)
+    if new.history_file.exists():  # It moves first.
+        folder.set_aside([*folder.foreign(folder.files()), *_derived(folder)], verbose)
+        logs = list(folder.tensorboard_folder.glob("*"))
+        stale = {*logs, folder.checkpoint_file, folder.model_file, folder.weights_file}
+        theirs = folder.foreign(stale)
+        folder.adopt(folder.history_file, new.history_file)  # Lists an earlier release's files.
+        for file in stale.difference(theirs):
+            file.unlink(missing_ok=True)
+    moves = [new.history_file, new.model_file, new.weights_file, new.callbacks_folder]
+    moves += [*new.tensorboard_folder.glob("*"), new.record_file, new.result_file]
+    for file in filter(Path.exists, moves):
+        folder.move_in(file, folder.path / file.relative_to(new.path))
     discard(folder)
 
 
@@ -59,29 +62,3 @@ def _can_resume(folder: RunFolder, identity: Json) -> bool:
 
 def _derived(folder: RunFolder) -> list[Path]:
     return [folder.path / name for name in _DERIVED if (folder.path / name).exists()]
-
-
-def _clear(folder: RunFolder, verbose: bool) -> None:
-    """Deletes the old run's checkpoint and logs, and sets aside what that run did not write."""
-    try:
-        folder.record()
-    except UsageError:
-        set_aside(folder, [*folder.files(), *_derived(folder)], verbose)
-        return
-    set_aside(folder, [*folder.doubtful_files(), *_derived(folder)], verbose)
-    if folder.history_file.exists():
-        for file in tensorboard.logs_of(folder.tensorboard_folder, folder.history()):
-            file.unlink()
-    folder.checkpoint_file.unlink(missing_ok=True)
-
-
-def set_aside(folder: RunFolder, paths: list[Path], verbose: bool) -> None:
-    """Moves `paths` to a new subfolder, `earlier-N`."""
-    if not paths:
-        return
-    places = (folder.path / f"earlier-{number}" for number in itertools.count(1))
-    place = next(itertools.filterfalse(Path.exists, places))
-    place.mkdir()
-    for path in paths:
-        path.rename(place / path.name)
-    say(f"Moved {', '.join(path.name for path in paths)} to {place}.", verbose)

@@ -1,94 +1,139 @@
-"""A run before it trains: its examples, its settings in full, its task and its record."""
+"""One run of a problem: its settings in full, its record and its models."""
 
 import dataclasses
-import functools
+import json
+import math
+import warnings
+from pathlib import Path
 
-import numpy as np
+import keras
 
-from keras_kcm._core.errors import UsageError
+from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._data import pipeline
-from keras_kcm._data.dataset import Dataset, Split
 from keras_kcm._runs import recipe, run_folder, settings
-from keras_kcm._runs.devices import Devices
 from keras_kcm._runs.options import Options
-from keras_kcm._runs.own_model import OwnModel
-from keras_kcm._runs.task import Task
+from keras_kcm._runs.problem import Problem
+from keras_kcm._runs.snapshot import Snapshot
+from keras_kcm.layers._draws.seeded import reseed
 from keras_kcm.models import KCM
 
 
 class Run:
-    """Checks `options` against the data. It writes nothing.
+    """`options` are those that set it apart from the problem's other runs. It writes nothing.
 
     Attributes:
-        train: What it trains on.
-        held_out: The test examples and any validation examples, by those names.
+        task: The problem's, with labels as this run trains on them.
         steps: Those of one epoch.
     """
 
-    def __init__(
-        self, options: Options, data: Dataset, devices: Devices, own: OwnModel | None = None
-    ) -> None:
-        self.data, self.devices, self.own = data, devices, own
-        self.train, self.held_out = _splits(settings.DEFAULTS | settings.checked(options), data)
-        self.settings = settings.resolve(options, data.example_shape, len(self.train), data.mirrors)
-        recipe.check_smoothing(self.settings)
-        self.steps = pipeline.num_steps(self.train, self.settings.batch_size)
-        hinge = self.settings.hinge
-        task = own.task if own else Task(1 if hinge else len(data.class_names))
-        smoothing = self.settings.label_smoothing
-        one_hot = bool(smoothing) or (self.settings.mixes and self.settings.mix == "labels")
-        self.task = dataclasses.replace(task, hinge=hinge, one_hot=one_hot, smoothing=smoothing)
+    def __init__(self, problem: Problem, options: Options | None = None) -> None:
+        self.problem, self.settings = problem, problem.resolve(options or {})
+        recipe.check_smoothing(full := self.settings)
+        steps = pipeline.num_steps(problem.examples.splits["train"], full.batch_size)
+        self.steps = steps or problem.examples.census["train"].batches
+        self.task = problem.task
+        if self.task and not problem.fit.is_compiled:
+            one_hot = bool(full.label_smoothing) or (full.mixes and full.mix == "labels")
+            changes: Json = {
+                "one_hot": one_hot or self.task.one_hot,
+                "smoothing": full.label_smoothing,
+            }
+            self.task = dataclasses.replace(self.task, **changes)
+        self._key = json.dumps(dataclasses.asdict(full) | {"seed": None})
 
-    @functools.cached_property
-    def statistics(self) -> dict[str, list[float]]:
-        """The mean and standard deviation that the model normalises by."""
-        if self.settings.mean and self.settings.std:
-            return {"mean": self.settings.mean, "std": self.settings.std}
-        return recipe.channel_statistics(self.train)
+    @property
+    def stored_settings(self) -> Options:
+        """Without the recipe's, where the user's `compile` takes its place."""
+        found = dataclasses.asdict(self.settings)
+        is_compiled = self.problem.fit.is_compiled
+        return {k: v for k, v in found.items() if not is_compiled or k in settings.OF_ANY_FIT}
 
     @property
     def identity(self) -> Json:
         """The part of the record that a resume must match."""
+        problem, data = self.problem, self.problem.examples.dataset
         return {
-            "settings": dataclasses.asdict(self.settings),
-            "data": {"fingerprint": self.data.fingerprint},
-            "model_fingerprint": self.own.fingerprint if self.own else None,
-            "model_computation": self.own.computation if self.own else None,
-            "replicas": self.devices.replicas,
+            "settings": self.stored_settings,
+            "compiled": problem.fit.is_compiled,
+            "data": {"fingerprint": data.fingerprint} if data else {},
+            "identity": problem.identity,
+            "replicas": problem.devices.replicas,
         }
 
     @property
     def record(self) -> Json:
         """The content of `run.json`."""
+        examples, devices = self.problem.examples, self.problem.devices
         record = {"format_version": FORMAT_VERSION, **self.identity}
-        record["data"] |= {
-            "example_shape": self.data.example_shape,
-            "class_names": self.data.class_names,
-            "train_examples": len(self.train),
-            **self.statistics,
-        }
-        devices = {"names": self.devices.names, "options": self.devices.options}
-        return record | {"devices": devices, "versions": run_folder.versions()}
+        record["data"]["class_names"] = examples.class_names
+        record["data"]["train_examples"] = examples.rows("train")
+        if examples.dataset:
+            record["data"]["example_shape"] = examples.dataset.example_shape
+            record["data"] |= self.problem.statistics
+        place = {"names": devices.names, "options": devices.options}
+        return record | {"devices": place, "versions": run_folder.versions()}
 
-    def build(self, *, for_training: bool) -> KCM:
-        shape, outputs = self.data.example_shape, self.task.outputs
-        return recipe.build_model(
-            self.settings, shape, outputs, self.statistics, own=self.own, for_training=for_training
-        )
+    def for_training(self) -> KCM:
+        """The compiled model at the start of this run. The seeds share one, and so its traces."""
+        problem, seed = self.problem, self.settings.seed
+        with problem.devices.strategy.scope():
+            problem.start.reset(seed)
+            model = self._wrapped(problem.base_of(seed), for_training=not problem.fit.is_compiled)
+            known = problem.models[self._key]
+            snapshot, traced = known.get(id(model), (None, None))
+            if snapshot:
+                snapshot.restore()
+            # A callback may have compiled it again, as after unfreezing a layer.
+            if not snapshot or model.train_function is not traced:
+                if problem.fit.is_compiled:
+                    arguments = problem.compile_arguments(seed)
+                    # More steps at once than divide an epoch would run on into the next.
+                    steps = math.gcd(arguments.pop("steps_per_execution"), self.steps)
+                    model.compile(**arguments, steps_per_execution=steps, auto_scale_loss=False)
+                    owners = [model.mixup]
+                else:
+                    assert self.task
+                    recipe.compile_for_training(model, self.settings, self.task, self.steps)
+                    owners = [model.mixup, model.optimizer]
+                model.make_train_function()
+                known[id(model)] = Snapshot(owners), model.train_function
+            return model
 
+    def for_serving(self, weights: Path | None = None) -> KCM:
+        """The model as it is saved and scored, with the weights in that file."""
+        problem = self.problem
+        base = problem.base_of(self.settings.seed) if problem.in_python else problem.serving_base
+        model = self._wrapped(base, for_training=False)
+        if weights:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+                model.load_weights(weights)
+        return model
 
-def _splits(options: Options, data: Dataset) -> tuple[Split, dict[str, Split]]:
-    train, held_out = data.train, {"test": data.test.take(slice(options["test_size"]))}
-    if size := options["train_size"]:
-        if size > len(train):
-            raise UsageError(
-                f"`train_size` is {size}, but there are only {len(train)} training examples. "
-                "Lower it."
-            )
-        train = train.subset(size) if options["every_class"] else train.take(slice(size))
-    if options["validation"]:
-        train, held_out["validation"] = train.hold_out(options["validation"])
-    if len(np.unique(train.y)) < 2:
-        raise UsageError("The training examples are all of one class. Add some of another.")
-    return train, held_out
+    def forget(self) -> None:
+        """Frees the traces that this run shares with its other seeds."""
+        self.problem.models.pop(self._key, None)
+
+    def _wrapped(self, base: keras.Model, for_training: bool) -> KCM:
+        full, known = self.settings, self.problem.models.setdefault(self._key, {})
+        if (key := (id(base), for_training)) not in known:
+            is_normalised = full.noise_units == "normalised"
+            if full.at and is_normalised and full.smooths and full.noise:
+                raise UsageError(
+                    "With `at`, a noise is in that layer's units. Leave `noise_units` out."
+                )
+            unit = 1.0 if full.at else self.problem.noise_unit(is_normalised)
+            model = recipe.wrap(base, full, unit, for_training=for_training)
+            with refusals():
+                if not model.built:  # Its base declares no input.
+                    model(self.problem.probe[0])
+            if not (for_training or self.problem.fit.is_compiled):
+                assert self.task
+                recipe.compile_for_evaluation(model, self.task)
+            known[key] = model
+        model = known[key]
+        reseed(model.smoothed, full.seed)
+        if model.mixup:
+            reseed(model.mixup, full.seed + 1)
+        return model

@@ -76,12 +76,12 @@ class Settings:
         str, TRAINING, f"{', '.join(MODELS)} or a .keras file (default: small; tables mlp)"
     )
     keep_weights: bool = option(
-        bool, TRAINING, "start from a .keras file's weights, not from fresh ones", default=False
+        bool, TRAINING, "start from a .keras file's weights (default), or not", before=False
     )
     pixel_max: str | None = option(
         ("1", "255"),
         TRAINING,
-        "the value that a .keras file's model takes as white; needed if it has a Rescaling layer",
+        "the value that a .keras file's model takes as white; needed if it rescales",
         default=None,
         before="1",
     )
@@ -89,7 +89,6 @@ class Settings:
         int,
         TRAINING,
         f"default: 10 for images, {_QUICK['epochs']} for quick, 100 for tables",
-        minimum=1,
     )
     seed: int = option(int, TRAINING, default=0, maximum=MAX_SEED)
     batch_size: int = option(
@@ -199,6 +198,8 @@ class Settings:
     # Configs of what a comparison's candidate brings: a noise before `noise`, and a mixing layer.
     custom_noise: Any = option(object, default=None)  # noqa: RUF009
     custom_mixup: Any = option(object, default=None)  # noqa: RUF009
+    inference_only: bool = option(bool, default=False)  # That noise does not act in training.
+    at: str | None = option(str, default=None)
     test_size: int | None = option(int, default=None, minimum=1)
     # In place of the training examples' own statistics.
     mean: list[float] | None = option(list, default=None)  # noqa: RUF009
@@ -215,6 +216,8 @@ class Settings:
     alternate: bool = option(bool, default=False)
     # Without it, `train_size` takes the first rows whatever their classes.
     every_class: bool = option(bool, default=True, before=False)
+    # Without it, a held-out share may have copies of training rows.
+    copies_together: bool = option(bool, default=True, before=False)
 
     @property
     def smooths(self) -> bool:
@@ -230,6 +233,15 @@ OPTIONS: dict[str, Option] = {field.name: field.metadata[Option] for field in _F
 DEFAULTS: Options = {f.name: f.default for f in _FIELDS if f.default is not dataclasses.MISSING}
 # They say where the examples are. A resume compares the examples themselves.
 READING = ("data", "train_split", "test_split", "channels")
+# These differ between the runs of a comparison.
+VARIED = {"rule", "seed", "noise", "num_samples", "alpha", "custom_noise", "custom_mixup"}
+VARIED |= {"inference_only"}
+# The others are the recipe's, or say how a command reads its data.
+OF_ANY_FIT = {*VARIED, "data", "model", "epochs", "batch_size", "keep_weights", "validation", "at"}
+OF_ANY_FIT |= {
+    "copies_together",
+    *(k for k, o in OPTIONS.items() if o.group in (SMOOTHING, MIXING)),
+}
 
 
 def checked(options: Options) -> Options:
@@ -247,7 +259,8 @@ def as_stored(settings: Options) -> Options:
 
 def load_data(options: Options, stored: Json | None = None) -> Dataset:
     """`stored` is the "data" of a run's record, if that run is to read it again."""
-    reading = {name: options.get(name) for name in (*READING[1:], "image_size")}
+    reading: Options = {name: options.get(name) for name in (*READING[1:], "image_size")}
+    reading["copies_together"] = options.get("copies_together", True)
     source = options.get("data") or DEFAULTS["data"]
     return sources.load(source, stored=stored, **reading)
 
@@ -274,8 +287,8 @@ def resolve(
         raise UsageError(
             "`precision` and `sync_batch_norm` cannot change your own model. Set them in it."
         )
-    if not own and (given["keep_weights"] or given["pixel_max"] == "255"):
-        name = "keep_weights" if given["keep_weights"] else "pixel_max"
+    if not own and (given.get("keep_weights") or given["pixel_max"] == "255"):
+        name = "keep_weights" if given.get("keep_weights") else "pixel_max"
         raise UsageError(f"`{name}` is for your own model. Give a .keras file as `model`.")
     if not images and not own and model != "mlp":
         raise UsageError(
@@ -303,6 +316,7 @@ def resolve(
     in_pairs = given["sampling"] == "antithetic" or given["consistency"]
     defaults: Options = {
         "model": model,
+        "keep_weights": own,
         "rule": default_rule(options),
         "epochs": 10 if images else 100,
         "batch_size": 32 if rows < 2000 else 256 if recipe else 128,

@@ -1,31 +1,21 @@
-"""Trains a run, from its folder's last checkpoint to a finished folder."""
+"""Trains a run with Keras's `fit`, from its folder's last checkpoint to a finished folder."""
 
 import contextlib
-import dataclasses
-import gc
 import math
-import time
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
 
 import keras
 import numpy as np
-import tensorflow as tf
-from tqdm import tqdm
 
-from keras_kcm._core import files
 from keras_kcm._core.errors import UsageError
-from keras_kcm._core.files import Json
+from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._core.progress import on_terminal, progress, say
-from keras_kcm._data import pipeline
-from keras_kcm._data.dataset import Split
 from keras_kcm._reports.rows import RULES
-from keras_kcm._runs import recipe, replacement, tensorboard
+from keras_kcm._runs import epochs, identity, replacement, tensorboard
 from keras_kcm._runs.run import Run
-from keras_kcm._runs.run_folder import Epoch, History, RunFolder
-from keras_kcm._runs.settings import Settings
+from keras_kcm._runs.run_folder import History, RunFolder
 from keras_kcm.models import KCM
-
-_EVALUATION_BATCH = 256
 
 
 def train(
@@ -34,99 +24,136 @@ def train(
     *,
     overwrite: bool = False,
     verbose: bool = True,
-    log_epochs: bool = True,
+    advance: Callable[[float], object] | None = None,
+    like: RunFolder | None = None,
 ) -> Json | None:
-    """Trains, or resumes, the run in `folder`. Returns its result; None on other workers."""
-    is_chief = run.devices.is_chief
-    verbose = verbose and is_chief
-    with files.locked(folder.path) if is_chief else contextlib.nullcontext():
-        if folder.successor.finished and is_chief:
+    """Trains, or resumes, the run in `folder`. Returns its result; None on other workers.
+
+    Args:
+        advance: Is told each step's share of the run. Without it, the run shows its own progress.
+        like: A finished run whose weights this one takes, since it differs only at inference.
+    """
+    devices = run.problem.devices
+    verbose = verbose and devices.is_chief
+    with folder.locked() if devices.is_chief else contextlib.nullcontext():
+        if folder.successor.finished and devices.is_chief:
             replacement.complete(folder, verbose)
         if overwrite:
             place, resumes = replacement.workplace(folder, run.identity)
         else:
-            folder.check_resumable(run.identity)
+            check(run, folder)
             place, resumes = folder, folder.begun
-            if resumes and run.own and "model_computation" not in folder.record():
-                _require_the_stored_loss(run, folder)
         if overwrite or not folder.finished:
-            with run.devices.watching_workers():
-                _fit(run, folder, place, resumes, verbose, log_epochs)
-        if not is_chief:
+            if devices.is_chief and not resumes:
+                say(f"Dropping the unfinished {folder.successor.path}.", folder.successor.begun)
+                replacement.discard(folder)
+                place.checkpoint_file.unlink(missing_ok=True)
+            if like is None and run.settings.epochs:
+                with devices.watching_workers():
+                    served, history = _fit(run, place, resumes, verbose, advance)
+            elif devices.is_chief:
+                _write_record(run, place, has_trained=False)
+                if like is None:
+                    run.problem.start.reset(run.settings.seed)
+                served = run.for_serving(like.trained_file if like else None)
+                history = like.history() if like else []
+            if devices.is_chief:
+                files = _model_files(run, place, served)
+                place.set_aside(place.foreign(files), verbose)  # Put there since the run began.
+                place.finish(served, files, history, _result(run, served, history))
+        if not devices.is_chief:
             return None
         if folder.successor.finished:
             replacement.complete(folder, verbose)
-        folder.checkpoint_file.unlink(missing_ok=True)
+        if not folder.foreign([folder.checkpoint_file]):
+            folder.checkpoint_file.unlink(missing_ok=True)
         return folder.result()
 
 
+def check(run: Run, folder: RunFolder) -> None:
+    """Raises unless the folder is free, or holds this run.
+
+    A record of an earlier release or of another Keras does not say what a user's model computes.
+    The stored weights must then score in it as they did.
+    """
+    folder.check_resumable(run.identity)
+    problem = run.problem
+    is_open = folder.begun and problem.is_own and identity.MODEL not in folder.record()["identity"]
+    if not is_open or problem.is_verified or not run.settings.epochs:
+        return
+    model = run.for_training()
+    frozen = [weight.numpy() for weight in _frozen(model.base)]
+    try:
+        if folder.finished:
+            history, weights = folder.history(), run.for_serving(folder.trained_file).base
+            model.base.set_weights(weights.get_weights())
+        elif not (history := folder.load_checkpoint(epochs.state_of(model))):
+            return
+        name = "test" if "test_loss" in history[-1] else "validation"
+        loss = epochs.evaluate(run, model, name)[f"{name}_loss"]
+    except ValueError:  # The weights do not fit it.
+        history, name, loss = [], "", math.nan
+    tolerance = 1e-3 if run.settings.inference == "fixed" else 0.1  # Fresh draws differ.
+    losses = [epoch.get(f"{name}_loss", math.nan) for epoch in history]
+    is_same = all(map(np.array_equal, frozen, _frozen(model.base)))
+    problem.is_verified = is_same and any(math.isclose(loss, x, rel_tol=tolerance) for x in losses)
+    if not problem.is_verified:
+        raise UsageError(
+            f"`model` is no longer the one that {folder.path} trained. Choose another `out`, or "
+            "pass `overwrite=True`."
+        )
+
+
+def _frozen(model: keras.Model) -> list[keras.Variable]:
+    return [weight for layer in model.layers if not layer.trainable for weight in layer.weights]
+
+
 def _fit(
-    run: Run, folder: RunFolder, place: RunFolder, resumes: bool, verbose: bool, log_epochs: bool
-) -> None:
-    """Trains in `place`, which is `folder` or its successor."""
-    settings, devices = run.settings, run.devices
-    gc.collect()  # Earlier runs' models are held in reference cycles.
+    run: Run,
+    place: RunFolder,
+    resumes: bool,
+    verbose: bool,
+    advance: Callable[[float], object] | None,
+) -> tuple[KCM, History]:
+    """Returns the model as it is served; on other workers, as it was trained."""
+    settings, problem, devices = run.settings, run.problem, run.problem.devices
+    model = run.for_training()
     with devices.strategy.scope():
-        model = run.build(for_training=True)
-        recipe.compile_for_training(model, settings, run.task, run.steps)
         best = [keras.Variable(w) for w in model.get_weights()] if settings.patience else []
-        state = [*model.variables, *model.optimizer.variables, *best]
-        history = place.load_checkpoint(state) if resumes else []
+    state = [*epochs.state_of(model), *best]
+    history = place.load_checkpoint(state) if resumes else []
     if not devices.agree(len(history)):
         raise UsageError("The workers found different checkpoints. Put `out` on a shared disk.")
     if devices.is_chief:
-        if not resumes:
-            say(f"Dropping the unfinished {folder.successor.path}.", folder.successor.begun)
-            replacement.discard(folder)
         _write_record(run, place, bool(history))
-    say(f"Resuming {folder.path} after epoch {len(history)}.", verbose and bool(history))
+    say(f"Resuming {place.path} after epoch {len(history)}.", verbose and bool(history))
+    # A checkpoint would lack what a user's callbacks remember, so such a run starts again.
+    is_resumable = devices.is_chief and problem.fit.is_kept and not problem.fit.callbacks.given
 
-    title = f"{RULES[settings.rule]}, seed {settings.seed}"
-    total, done = settings.epochs * run.steps, len(history) * run.steps
-    log = tensorboard.log(place.tensorboard_folder, history)
-    with (
-        progress(total, title, " steps", verbose and on_terminal(), done) as bar,
-        log if devices.is_chief else contextlib.nullcontext(lambda epoch: None) as write,
-    ):
-        while not _is_over(settings, history):
-            history.append(_epoch(run, model, len(history), _EachStep(bar)))
-            if best and not _epochs_since_best(history):
-                for variable, weight in zip(best, model.get_weights(), strict=True):
-                    variable.assign(weight)
-            if devices.is_chief:
-                place.save_checkpoint(state, history)
-            write(history[-1])
-            say(_summary(history[-1], settings.epochs), verbose and log_epochs)
-    if devices.is_chief:
-        if best:
-            model.set_weights([variable.numpy() for variable in best])
-        served = _served(run, model)
-        if place is folder and folder.model_file.exists():  # Put there since the run began.
-            replacement.set_aside(folder, [folder.model_file], verbose)
-        place.finish(served, history, _result(run, served, history))
+    def after_an_epoch() -> None:
+        if best and not epochs.since_best(history):
+            for variable, weight in zip(best, model.get_weights(), strict=True):
+                variable.assign(weight)
+        if is_resumable:
+            tensorboard.log(place, history, len(history) - 1)
+            place.save_checkpoint(state, history)
+        say(epochs.summary(history[-1], settings.epochs), verbose and not advance)
 
-
-def _require_the_stored_loss(run: Run, folder: RunFolder) -> None:
-    """A record may not say what its model computes. Its weights must then score as they did."""
-    with run.devices.strategy.scope():
-        model = run.build(for_training=True)
-        recipe.compile_for_training(model, run.settings, run.task, run.steps)
-        if folder.finished:
-            history = folder.history()
-            trained = run.build(for_training=True)
-            trained.load_weights(folder.model_file)
-            model.set_weights(trained.get_weights())
-        else:
-            history = folder.load_checkpoint([*model.variables, *model.optimizer.variables])
-    if history:
-        # Fresh draws give another loss at each pass.
-        tolerance = 1e-3 if run.settings.inference == "fixed" else 0.1
-        loss = _evaluate(run, model, "test")["test_loss"]
-        if not math.isclose(loss, history[-1]["test_loss"], rel_tol=tolerance):
-            raise UsageError(
-                f"`model` is no longer the one that {folder.path} trained. Choose another `out`, "
-                "or pass `overwrite=True`."
-            )
+    title, total = f"{RULES[settings.rule]}, seed {settings.seed}", settings.epochs * run.steps
+    is_shown = verbose and on_terminal() and not advance
+    with progress(total, title, " steps", is_shown, len(history) * run.steps) as bar:
+        step = (lambda count: advance(count / total)) if advance else bar.update
+        epochs.fit(run, model, history, place.callbacks_folder, step, after_an_epoch)
+    if not devices.is_chief:
+        return model, history
+    if problem.fit.is_kept and not is_resumable:
+        tensorboard.log(place, history, 0)
+    if best:
+        model.set_weights([variable.numpy() for variable in best])
+    served = run.for_serving()
+    if served.base is not model.base:
+        served.base.set_weights(model.base.get_weights())
+    return served, history
 
 
 def _write_record(run: Run, place: RunFolder, has_trained: bool) -> None:
@@ -136,117 +163,32 @@ def _write_record(run: Run, place: RunFolder, has_trained: bool) -> None:
         before = place.record()
         names = before.get("devices", {}).get("names", []) + record["devices"]["names"]
         devices = record["devices"] | {"names": list(dict.fromkeys(names))}
+        before["data"]["class_names"] = record["data"]["class_names"]
         record = before | {"settings": record["settings"], "devices": devices}
-        record["data"]["class_names"] = run.data.class_names
-    place.path.mkdir(exist_ok=True)
-    files.write_json(place.record_file, record)
+    place.write_json(place.record_file, record)
 
 
-def _epochs_since_best(history: History) -> int:
-    return len(history) - 1 - int(np.argmin([epoch["validation_loss"] for epoch in history]))
-
-
-def _is_over(settings: Settings, history: History) -> bool:
-    stalled = settings.patience and history and _epochs_since_best(history) >= settings.patience
-    return bool(stalled) or len(history) >= settings.epochs
-
-
-def _batches(run: Run, split: Split, batch_size: int, **options: Any) -> tf.data.Dataset:
-    def make(context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
-        return pipeline.batches(
-            split, batch_size, encode=run.task.encode, context=context, **options
-        )
-
-    if run.devices.replicas == 1:
-        return make()
-    return run.devices.strategy.distribute_datasets_from_function(make)
-
-
-def _epoch(run: Run, model: KCM, index: int, callback: keras.callbacks.Callback) -> Epoch:
-    settings, start = run.settings, time.perf_counter()
-    augment = {name: getattr(settings, name) for name in ("pad", "flip", "reflect", "alternate")}
-    augment["seed"] = settings.seed, index
-    logs = model.fit(
-        _batches(run, run.train, settings.batch_size, **augment),
-        initial_epoch=index,
-        epochs=index + 1,
-        steps_per_epoch=run.steps,
-        shuffle=False,
-        verbose=0,
-        callbacks=[callback],
-    ).history
-    epoch = {"epoch": index + 1, **{name: float(values[0]) for name, values in logs.items()}}
-    epoch["train_seconds"] = time.perf_counter() - start
-    for name in evaluated_after(settings, index + 1):
-        epoch |= _evaluate(run, model, name)
-    epoch["seconds"] = time.perf_counter() - start
-    if not all(np.isfinite(value).all() for value in (*epoch.values(), *model.get_weights())):
-        kept = f"The checkpoint of epoch {index} is kept." if index else "No epoch had finished."
-        remedy = "a lower `learning_rate`" + " or `precision=float32`" * (
-            "16" in settings.precision
-        )
-        raise UsageError(
-            f"The loss became NaN or infinite in epoch {index + 1}. {kept} Try {remedy}, with "
-            "another `out`."
-        )
-    return epoch
-
-
-def _evaluate(run: Run, model: KCM, name: str) -> Epoch:
-    split = run.held_out[name]
-    steps = pipeline.num_steps(split, _EVALUATION_BATCH)
-    batches = _batches(run, split, _EVALUATION_BATCH)
-    logs = model.evaluate(batches, steps=steps, verbose=0, return_dict=True)
-    return {f"{name}_{key}": np.asarray(value).item() for key, value in logs.items()}
-
-
-def evaluated_after(settings: Settings, epoch: int) -> list[str]:
-    """The held-out splits that are scored after this epoch, counted from 1."""
-    if settings.patience:
-        return ["validation"]
-    if epoch % settings.evaluate_every == 0:
-        return ["test", "validation"] if settings.validation else ["test"]
-    return ["test"] if epoch > settings.epochs - settings.last_epochs else []
-
-
-def _summary(epoch: Epoch, epochs: int) -> str:
-    scores = "".join(f"  {k} {v:.4f}" for k, v in epoch.items() if k.endswith("accuracy"))
-    start = f"epoch {epoch['epoch']}/{epochs}  loss {epoch['loss']:.4f}"
-    return f"{start}{scores}  {epoch['seconds']:.1f} s"
-
-
-def _served(run: Run, trained: KCM) -> KCM:
-    """The model as it is saved: on one device, in float32, and ready to evaluate."""
-    served = run.build(for_training=False)
-    served.base.set_weights(trained.base.get_weights())  # Its offsets follow from the seed.
-    loss = dataclasses.replace(run.task, one_hot=False, smoothing=0.0).loss()
-    metrics = ["accuracy"] if run.task.outputs > 1 or not run.task.logits else None
-    served.compile("sgd", loss, metrics=metrics)  # An optimiser with no state.
-    served.optimizer.build(served.trainable_variables)
-    return served
+def _model_files(run: Run, place: RunFolder, served: KCM) -> list[Path]:
+    """A model from Python may hold custom code, and so its weights are always saved alone too."""
+    fit = run.problem.fit
+    if not run.problem.in_python:
+        return [place.model_file]
+    with contextlib.suppress(NotImplementedError):
+        if fit.is_kept and not fit.is_compiled and keras.saving.serialize_keras_object(served):
+            return [place.weights_file, place.model_file]
+    return [place.weights_file]
 
 
 def _result(run: Run, served: KCM, history: History) -> Json:
-    result: Json = {"format_version": files.FORMAT_VERSION}
+    problem = run.problem
+    result: Json = {"format_version": FORMAT_VERSION}
     result |= {name: getattr(run.settings, name) for name in ("rule", "model", "epochs", "seed")}
-    for name, split in run.held_out.items():
-        outputs = served.predict(pipeline.batches(split, _EVALUATION_BATCH), verbose=0)
-        result[f"{name}_accuracy"] = float(np.mean(run.task.classes(outputs) == split.y))
-        result[f"{name}_examples"] = len(split)
+    for name, split in problem.examples.held_out.items():
+        if run.task and problem.examples.dataset and problem.fit.is_kept:
+            batches = problem.batches(name, problem.evaluation_batch, None)
+            classes = run.task.classes(served.predict(batches, verbose=0))
+            result[f"{name}_accuracy"] = float(np.mean(classes == getattr(split, "y", None)))
+        result[f"{name}_examples"] = problem.examples.rows(name)
     for name in ("train_seconds", "seconds"):
-        result[name] = sum(epoch[name] for epoch in history)
+        result[name] = sum(epoch.get(name, 0) for epoch in history)
     return result
-
-
-class _EachStep(keras.callbacks.Callback):
-    """Advances the bar, and stops the epoch at the first loss that is not finite."""
-
-    def __init__(self, bar: tqdm) -> None:
-        super().__init__()
-        self._bar = bar
-
-    def on_train_batch_end(self, batch: int, logs: dict[str, float]) -> None:
-        if not math.isfinite(logs["loss"]):
-            self.model.stop_training = True
-        self._bar.set_postfix(loss=logs["loss"], refresh=False)
-        self._bar.update()

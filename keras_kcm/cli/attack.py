@@ -3,13 +3,14 @@
 import argparse
 from pathlib import Path
 
-from keras_kcm._core import arguments, files
+from keras_kcm._core import arguments
 from keras_kcm._core.errors import UsageError
+from keras_kcm._core.store import Store
 from keras_kcm._reports.robustness import format_attacks, format_vote_attack
-from keras_kcm._runs import attacks, vote_attack
-from keras_kcm._runs.examples import held_out_examples
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import UNITS
+from keras_kcm._runs.uses import attacks, vote_attack
+from keras_kcm._runs.uses.examples import held_out_examples
 from keras_kcm.cli import certify, parsing
 
 _OF_THE_VOTE = ("radius", "eot_samples", "num_samples")
@@ -64,11 +65,11 @@ def _attack_the_vote(args: argparse.Namespace, seed: int) -> None:
     radii = args.radius and [arguments.positive("radius", radius) for radius in args.radius]
     folder = RunFolder(args.runs[0])
     test, out = held_out_examples([folder], args.data, args.examples), Path(args.out or folder.path)
-    certify.claim(out / vote_attack.NUMBERS, out / vote_attack.PLOT)
     draws = {"eot_samples": args.eot_samples, "num_samples": args.num_samples}
-    report = vote_attack.attack(folder, test, radii, steps=args.pgd_steps, seed=seed, **draws)
-    print(format_vote_attack(report))
-    certify.publish(report, out / vote_attack.NUMBERS, out / vote_attack.PLOT)
+    with certify.claimed(out / vote_attack.NUMBERS, out / vote_attack.PLOT):
+        report = vote_attack.attack(folder, test, radii, steps=args.pgd_steps, seed=seed, **draws)
+        print(format_vote_attack(report))
+        certify.publish(report, out / vote_attack.NUMBERS, out / vote_attack.PLOT)
 
 
 def _attack_what_is_served(args: argparse.Namespace, seed: int) -> None:
@@ -79,7 +80,7 @@ def _attack_what_is_served(args: argparse.Namespace, seed: int) -> None:
     source = RunFolder(args.source) if args.source else attacks.choose_source(folders)
     test = held_out_examples([*folders, source or folders[0]], args.data, args.examples)
     if args.out:
-        files.claim_json(Path(args.out, attacks.NUMBERS))
+        Store(args.out).claim(Path(args.out, attacks.NUMBERS))
     std = folders[0].record()["data"]["std"]
     attacker = attacks.Attacks(
         test, std, epsilon, steps=args.steps, pgd_steps=args.pgd_steps, seed=seed, norm=norm
@@ -87,4 +88,4 @@ def _attack_what_is_served(args: argparse.Namespace, seed: int) -> None:
     report = attacker.report(folders, source, UNITS if units == "both" else [units])
     print(format_attacks(report))
     if args.out:
-        files.write_json(Path(args.out, attacks.NUMBERS), report)
+        Store(args.out).write_json(Path(args.out, attacks.NUMBERS), report)

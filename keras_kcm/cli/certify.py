@@ -1,15 +1,19 @@
 """`keras-kcm certify`."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from keras_kcm._core import arguments, files
 from keras_kcm._core.progress import say
-from keras_kcm._reports import outputs, plots
+from keras_kcm._core.store import Store
+from keras_kcm._reports import plots
 from keras_kcm._reports.robustness import format_certificates
-from keras_kcm._runs import certificates, replacement
-from keras_kcm._runs.examples import held_out_examples
 from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.uses import certificates
+from keras_kcm._runs.uses.certificates import NUMBERS, PARTIAL, PLOT
+from keras_kcm._runs.uses.examples import held_out_examples
 from keras_kcm.cli import parsing
 
 
@@ -26,7 +30,7 @@ def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
     add("num_samples", int, "draws per example (default: 1000; with --radius, up to 100000)")
     add("failure_probability", float, "per example (default: %(default)s)", default=0.001)
     add("noise", float, "a Gaussian scale in pixels (default: the run's noise)")
-    add("out", str, f"for the plot and {certificates.NUMBERS} (default: RUN)", metavar="DIR")
+    add("out", str, f"for the plot and {NUMBERS} (default: RUN)", metavar="DIR")
     return parser
 
 
@@ -40,24 +44,25 @@ def run(args: argparse.Namespace) -> None:
     folder = RunFolder(args.run)
     test = held_out_examples([folder], args.data, args.examples)
     out = Path(args.out or folder.path)
-    numbers, plot = out / certificates.NUMBERS, out / certificates.PLOT
-    claim(numbers, plot)
-    report = certificates.certify(
-        folder,
-        test,
-        out / certificates.PARTIAL,
-        noise=noise,
-        radius=args.radius,
-        norm=args.norm and int(args.norm),
-        num_samples=num_samples,
-        failure_probability=args.failure_probability,
-        seed=seed,
-    )
-    print(format_certificates(report))
-    if numbers.exists() and _draws(files.read_versioned(numbers)) > 2 * _draws(report):
-        replacement.set_aside(RunFolder(out), list(filter(Path.exists, (numbers, plot))), True)
-    publish(report, numbers, plot)
-    (out / certificates.PARTIAL).unlink()
+    numbers, plot, partial = (out / name for name in (NUMBERS, PLOT, PARTIAL))
+    with claimed(numbers, plot) as store:
+        store.claim(partial)
+        report = certificates.certify(
+            folder,
+            test,
+            partial,
+            noise=noise,
+            radius=args.radius,
+            norm=args.norm and int(args.norm),
+            num_samples=num_samples,
+            failure_probability=args.failure_probability,
+            seed=seed,
+        )
+        print(format_certificates(report))
+        if numbers.exists() and _draws(files.read_versioned(numbers)) > 2 * _draws(report):
+            store.set_aside([numbers, plot])
+        publish(report, numbers, plot)
+        partial.unlink()
 
 
 def _draws(report: files.Json) -> int:
@@ -67,16 +72,18 @@ def _draws(report: files.Json) -> int:
     )
 
 
-def claim(numbers: Path, plot: Path) -> None:
-    """Raises if a file of the user's has one of these names."""
-    files.claim_json(numbers)
-    if not numbers.exists() and not outputs.is_own_figure(plot):
-        raise files.foreign(plot)
+@contextlib.contextmanager
+def claimed(numbers: Path, plot: Path) -> Iterator[Store]:
+    """Keeps other commands out of their folder, and so from replacing a run's model meanwhile."""
+    store = Store(numbers.parent)
+    with store.locked():
+        store.claim(numbers, *[plot] * (not numbers.exists()))
+        yield store
 
 
 def publish(report: files.Json, numbers: Path, plot: Path) -> None:
-    if not outputs.is_own_figure(plot):
-        replacement.set_aside(RunFolder(plot.parent), [plot], verbose=True)
-    files.write_json(numbers, report)
-    outputs.write(plot, outputs.png(plots.certified_accuracy(report), dpi=130))
+    store = Store(numbers.parent)
+    store.set_aside(store.foreign([plot]))
+    store.write_json(numbers, report)
+    store.write(plot, plots.png(plots.certified_accuracy(report), dpi=130))
     say(f"The plot is {plot}.")

@@ -1,11 +1,14 @@
 """`keras-kcm export`."""
 
 import argparse
+from contextlib import nullcontext
 from pathlib import Path
 
+from keras_kcm._core.errors import UsageError
 from keras_kcm._core.progress import say
-from keras_kcm._runs import exporting
+from keras_kcm._core.store import Store
 from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.uses import exporting
 from keras_kcm.cli import parsing
 
 
@@ -20,6 +23,7 @@ def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
     add("num_samples", int, "the vote's draws per example (default: 1000)")
     add("failure_probability", float, "the vote's, per example (default: 0.001)")
     add("out", str, "default: inside RUN", metavar="PATH")
+    add("overwrite", bool, "replace an export at PATH that keras-kcm did not write")
     return parser
 
 
@@ -28,5 +32,16 @@ def run(args: argparse.Namespace) -> None:
     out = Path(args.out or folder.path / exporting.FORMATS[args.format])
     voting = {name: getattr(args, name) for name in ("num_samples", "failure_probability")}
     voting = {name: value for name, value in voting.items() if value is not None}
-    exporting.export(folder, args.format, out, uint8=args.uint8, backbone=args.backbone, **voting)
+    place = out.resolve()
+    store, is_taken = Store(place.parent), place.is_file() or any(place.glob("*"))
+    if is_taken and store.foreign([place]) and not args.overwrite:
+        raise UsageError(
+            f"{out} is not listed as an export of keras-kcm's. Choose another `out`, or pass "
+            "`overwrite=True`."
+        )
+    # While the run is being overwritten, this would file the old model under the new.
+    with folder.locked() if store.path == folder.path.resolve() and folder.begun else nullcontext():
+        options = {"uint8": args.uint8, "backbone": args.backbone}
+        exporting.export(folder, args.format, out, **options, **voting)
+        store.adopt(place)
     say(f"Exported to {out}.")

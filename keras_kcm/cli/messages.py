@@ -32,6 +32,8 @@ def explain(error: BaseException, names: Collection[str]) -> str:
         name, value = match.groups()
         if name not in names and name not in OPTIONS:
             return match[0]
+        if value == "False":
+            return as_typed(name, False)
         return flag(name) if value in (None, "True") else f"{flag(name)} {value}"
 
     return printable(re.sub(r"`(\w+)(?:=([^`]+))?`", as_flag, " ".join(str(error).split())))

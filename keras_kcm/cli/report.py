@@ -7,8 +7,7 @@ from keras_kcm import _papers
 from keras_kcm._compare import report
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.progress import say
-from keras_kcm._reports import outputs
-from keras_kcm._reports.numbers import NUMBERS, read_numbers
+from keras_kcm._reports.numbers import NUMBERS, PAGE, read_numbers
 from keras_kcm._reports.page import Page
 from keras_kcm.cli import parsing
 
@@ -36,5 +35,5 @@ def run(args: argparse.Namespace) -> None:
 
 def publish(page: Page, out: Path) -> None:
     page.save(out)
-    say(f"The report is {out / outputs.PAGE}.")
+    say(f"The report is {out / PAGE}.")
     print(f"\n{page}")

@@ -2,7 +2,6 @@
 
 import argparse
 
-from keras_kcm._core import files
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
 from keras_kcm._core.progress import say
@@ -27,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     named = DEFAULTS | {"rule": settings.default_rule(given)} | given
     folder = RunFolder(training.out(args, "{rule}-seed-{seed}".format(**named)))
     if folder.successor.finished:  # Before the model is read, which may be the one it replaces.
-        with files.locked(folder.path):
+        with folder.locked():
             replacement.complete(folder, verbose=True)
         say(f"Put the replacement that had finished training in place, in {folder.path}.")
         if _asks_for(given, folder):
@@ -55,13 +54,12 @@ def run(args: argparse.Namespace) -> None:
             return
         record.pop("devices", None)  # It will not train.
     options = settings.checked(stored) | given
-    devices, data, own = training.prepare(args, options, record)
-    this = Run(options, data, devices, own)
-    if devices.is_chief:
+    this = Run(training.prepare(args, options, record))
+    if this.problem.devices.is_chief:
         if stored and not args.overwrite:
             folder.check_resumable(this.identity)
         if stored:
-            training.say_kept(stored, given, data)
+            training.say_kept(stored, given, this.problem)
         _say_what_is_unused(given, this.settings)
     if result := trainer.train(this, folder, overwrite=args.overwrite):
         _conclude(folder, result)

@@ -1,22 +1,29 @@
 """What `train` and `compare` share: their flags, and the data, model and devices they name."""
 
 import argparse
+import math
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+import keras
+
+from keras_kcm._adapters.unwrap import base_and_noise
+from keras_kcm._core import arguments
+from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
+from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.progress import say
 from keras_kcm._data import sources
-from keras_kcm._data.dataset import Dataset
-from keras_kcm._runs import devices, settings
-from keras_kcm._runs.copies import Copies
+from keras_kcm._runs import devices, settings, start
 from keras_kcm._runs.devices import Devices
 from keras_kcm._runs.options import Options
-from keras_kcm._runs.own_model import OwnModel
+from keras_kcm._runs.problem import Problem
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import DEFAULTS, MODELS, OPTIONS
 from keras_kcm.cli import messages
 from keras_kcm.cli.parsing import Group, Parser, out_folder
+from keras_kcm.layers._network.inputs import declared_inputs
+from keras_kcm.layers._network.preprocessor import has_preprocessor
 
 
 def add_options(
@@ -55,6 +62,7 @@ def add_devices(group: Group, strategies: Collection[str]) -> None:
 
 def given_options(args: argparse.Namespace) -> Options:
     given = {name: value for name, value in vars(args).items() if name in OPTIONS}
+    arguments.counts(epochs=1 if args.epochs is None else args.epochs)
     return given | {"data": args.data and sources.locate(args.data)}
 
 
@@ -67,16 +75,13 @@ def choose_devices(args: argparse.Namespace, stored: Options) -> Devices:
     return devices.choose(**given if any(v is not None for v in given.values()) else stored)
 
 
-def prepare(
-    args: argparse.Namespace, options: Options, record: Json
-) -> tuple[Devices, Dataset, OwnModel | None]:
+def prepare(args: argparse.Namespace, options: Options, record: Json) -> Problem:
     """Says what it found. `record` is that of a run that is being resumed, or empty."""
     place = choose_devices(args, record.get("devices", {}).get("options", {}))
     # A model that goes on from a run has that run's order of classes.
-    earlier = _run_of(Path(options.get("model", ""))) if options.get("keep_weights") else None
-    data = settings.load_data(
-        options, (record or (earlier.record() if earlier else {})).get("data")
-    )
+    earlier = RunFolder.around(Path(options.get("model", "")))
+    known = record or (earlier.record() if earlier and options.get("keep_weights", True) else {})
+    data = settings.load_data(options, known.get("data"))
     for line in data.describe():
         say(line, place.is_chief)
     say(place.describe())
@@ -86,13 +91,23 @@ def prepare(
         say("--views mirrors images. Leave it out if a mirror changes a class.", place.is_chief)
     elif may_differ and not is_own and data.example_shape[2] == 3:
         say("Images are not mirrored. If a mirror keeps their class, --flip helps.", place.is_chief)
-    return place, data, _own_model(options, data) if is_own else None
+    if is_own and len(data.example_shape) == 3:
+        _require_known_pixels(options, is_stated=bool(options.get("pixel_max") or earlier))
+    problem = Problem.of(options, data, place)
+    if is_own:
+        base = problem.serving_base
+        trains = sum(math.prod(weight.shape) for weight in base.trainable_weights)
+        origin = "the file's values" if problem.settings.keep_weights else "fresh values"
+        say(f"{trains:,} of the model's {base.count_params():,} weights train, from {origin}.")
+    return problem
 
 
-def say_kept(stored: Options, given: Options, data: Dataset) -> None:
+def say_kept(stored: Options, given: Options, problem: Problem) -> None:
     """Names the stored values that were not given, and are not the defaults for this data."""
-    rows = (stored.get("train_size") or len(data.train)) * (1 - stored.get("validation", 0))
-    defaults = vars(settings.resolve({}, data.example_shape, int(rows), data.mirrors))
+    data, rows = problem.examples.dataset, problem.examples.rows("train")
+    assert data
+    defaults = vars(settings.resolve({}, data.example_shape, rows, data.mirrors))
+    defaults["keep_weights"] = problem.is_own
     if "noise" in given:
         defaults["noise_units"] = "pixels"
     kept = [
@@ -104,21 +119,24 @@ def say_kept(stored: Options, given: Options, data: Dataset) -> None:
     say(f"Kept from what is stored: {' '.join(kept)}", bool(kept))
 
 
-def _run_of(model: Path) -> RunFolder | None:
-    beside = RunFolder(model.parent)
-    return beside if model == beside.model_file and beside.begun and beside.finished else None
-
-
-def _own_model(options: Options, data: Dataset) -> OwnModel:
-    path, pixel_max = Path(options["model"]), options.get("pixel_max")
-    keep_weights = options.get("keep_weights", False)
-    own = OwnModel(Copies(path, keep_weights), data, takes_bytes=pixel_max == "255")
-    if len(data.example_shape) == 3:
-        own.require_known_pixels(is_stated=bool(pixel_max or _run_of(path)))
-        say(f"The model gets pixels from 0 to {pixel_max or 1}; --pixel-max sets that.")
-    if not keep_weights:
-        say("The model's trainable layers start afresh; --keep-weights would fine-tune them.")
-    return own
+def _require_known_pixels(options: Options, is_stated: bool) -> None:
+    """Images are read as floats in [0, 1], which a model made for bytes would misread."""
+    model = base_and_noise(start.load(Path(options["model"]), compile=False))[0]
+    if any(
+        x is not None and x.dtype == "uint8" for x in keras.tree.flatten(declared_inputs(model))
+    ):
+        raise UsageError(
+            "The model's input is uint8, and the command line gives it floats. Declare it as "
+            "float32 and add `pixel_max=255`, or pass your own arrays to `kcm.compare`."
+        )
+    rescales = any(isinstance(part, keras.layers.Rescaling) for part in all_layers(model))
+    if (rescales or has_preprocessor(model)) and not is_stated:
+        raise UsageError(
+            f"The model has a {'Rescaling layer' if rescales else 'preprocessor'}. Add "
+            "`pixel_max=255` if it takes pixels from 0 to 255, or `pixel_max=1` if it takes them "
+            "in [0, 1]."
+        )
+    say(f"The model gets pixels from 0 to {options.get('pixel_max') or 1}; --pixel-max sets that.")
 
 
 def _several(kind: type) -> Callable[[str], list[object]]:

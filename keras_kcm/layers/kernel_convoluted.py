@@ -211,13 +211,23 @@ class KernelConvoluted(SeededLayer):
             specs = self._specs(input_shape)
             arguments = self.noise, self._served.value, self.at, specs, self._noise_dtype
             plans = Plans(self.layer, *arguments)
-            options = {"scheme": self.sampling, "count": self.inference_draws, "seed": self.seed}
-            for placed in plans.inference.placements if self.inference == "fixed" else ():
-                self._offsets.update(placed.draw_offsets(**options, origin=self._origin()))
+            self._offsets.update(self._draw_offsets(plans))
             placements = *plans.training.placements, *plans.inference.placements
             is_checked = any(placed.needs_checks for placed in placements)
             self.supports_jit = not (plans.network.preprocessed or is_checked)
             self._input_specs, self._plans = _Untracked(specs), _Untracked(plans)
+
+    def _draw_offsets(self, plans: Plans) -> dict[str, offsets.Offsets]:
+        options = {"scheme": self.sampling, "count": self.inference_draws, "seed": self.seed}
+        found: dict[str, offsets.Offsets] = {}
+        for placed in plans.inference.placements if self.inference == "fixed" else ():
+            found |= placed.draw_offsets(**options, origin=self._origin())
+        return found
+
+    def _reseed(self, seed: int) -> None:
+        super()._reseed(seed)
+        for key, drawn in self._draw_offsets(self._plans.value).items():
+            self._offsets[key].assign(drawn.numpy())
 
     def _specs(self, input_shape: Shapes) -> Specs:
         declared, stateful = (

@@ -7,6 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._core.moments import Moments
+
 _VALUES_AT_ONCE = 2**22
 Column = int | str
 
@@ -88,7 +90,7 @@ def _elements(data: tf.data.Dataset) -> Iterator[np.ndarray]:
 def _deviations(
     blocks: Iterable[np.ndarray], axis: int | None, padding: float | None
 ) -> np.ndarray:
-    origin = sums = None
+    moments = None
     for block in blocks:
         if axis is None:
             is_first = block.ndim > 3 and keras.config.image_data_format() == "channels_first"
@@ -107,13 +109,8 @@ def _deviations(
         rows = rows.astype(np.float64)
         if np.isinf(rows).any():
             raise ValueError("`data` holds an infinity, which has no spread. Replace it by NaN.")
-        if origin is None or sums is None:
-            origin, sums = np.full(rows.shape[1], np.nan), np.zeros((3, rows.shape[1]))
-        # Sums are about a value of each column, so that a large mean loses no digits.
-        origin = np.where(np.isnan(origin), np.fmax.reduce(rows, initial=np.nan), origin)
-        rows -= origin
-        sums += [(~np.isnan(rows)).sum(0), np.nansum(rows, 0), np.nansum(rows**2, 0)]
-    if sums is None or sums[0].max(initial=0) < 2:
+        moments = moments or Moments(rows.shape[1])
+        moments.add(rows)
+    if moments is None or moments.count.max(initial=0) < 2:
         raise ValueError("`data` has fewer than two examples, and so no spread. Pass more.")
-    mean, square = sums[1:] / np.maximum(sums[0], 1)
-    return np.sqrt(np.maximum(square - mean**2, 0)).reshape(-1, *[1] * trailing)
+    return moments.std.reshape(-1, *[1] * trailing)

@@ -1,6 +1,8 @@
 """Untargeted gradient attacks: FGSM, I-FGSM and PGD."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -156,6 +158,17 @@ def pgd(
     return _attack(predictor, y, budget, method, batch_size, seed, verbose)
 
 
+def repeatable_pgd(
+    model: Any, x: Any, y: Any, epsilon: Any, clip: Any, steps: int, batch_size: int, logits: bool
+) -> Callable[[], Any]:
+    """`pgd` with seed 0, as a function that can be called again when the weights have changed."""
+    predictor = Predictor(model, x, None, logits)
+    budget = Budget(predictor, epsilon, "inf", clip)
+    method = _Method("PGD", steps, 2.5 * budget.epsilon / steps, _EOT_SAMPLES, 1, True, True)
+    search = functools.cache(lambda: _Search(predictor, budget, method))
+    return functools.partial(_attack, predictor, y, budget, method, batch_size, 0, False, search)
+
+
 def accuracy(
     model: Any,
     x: Any,
@@ -208,6 +221,7 @@ def _attack(
     batch_size: int,
     seed: int | None,
     verbose: bool,
+    traced: "Callable[[], _Search] | None" = None,
 ) -> Any:
     arguments.counts(
         eot_samples=method.eot_samples, restarts=method.restarts, batch_size=batch_size
@@ -216,12 +230,13 @@ def _attack(
     result = np.empty_like(examples.rows)
     with predictor.running(rng), progress(len(examples), method.name, " examples", verbose) as bar:
         labels = class_indices(y, len(examples), predictor.num_classes)
-        search = _Search(predictor, budget, method, rng)
+        search = traced() if traced else _Search(predictor, budget, method)
+        search.num_flat, search.saw_slope = 0, False
         for start in range(0, len(examples), batch_size):
             batch = slice(start, start + batch_size)
             rows = examples.rows[batch]
             predictor.require_gradients(rows)
-            result[batch] = budget.confine(rows, search(rows, labels[batch]))
+            result[batch] = budget.confine(rows, search(rows, labels[batch], rng))
             bar.update(len(rows))
     if search.num_flat and not search.saw_slope:
         raise ValueError(
@@ -242,10 +257,8 @@ def _attack(
 class _Search:
     """The runs of one attack on a batch, over a compiled gradient and a compiled step."""
 
-    def __init__(
-        self, predictor: Predictor, budget: Budget, method: _Method, rng: np.random.Generator
-    ) -> None:
-        self._predictor, self._budget, self._method, self._rng = predictor, budget, method, rng
+    def __init__(self, predictor: Predictor, budget: Budget, method: _Method) -> None:
+        self._predictor, self._budget, self._method = predictor, budget, method
         self._draws = method.eot_samples if predictor.is_random else 1
         self.num_flat, self.saw_slope = 0, False
         rows, labels = predictor.spec, tf.TensorSpec((None,), tf.int64)
@@ -257,7 +270,9 @@ class _Search:
             lambda x, z, g: budget.ascend(x, z, g, method.step), rows, rows, rows
         )
 
-    def __call__(self, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def __call__(
+        self, rows: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
         method, tensor = self._method, self._predictor.tensor
         best = _Best(rows)
         has_slope = np.zeros(len(rows), bool)
@@ -268,7 +283,7 @@ class _Search:
             if method.random_start:
                 if run == 0:
                     best.offer(active, origin, *self._evaluate(origin, targets))
-                point = tensor(self._budget.start(rows[active], self._rng))
+                point = tensor(self._budget.start(rows[active], rng))
             for _ in range(method.steps):
                 gradient, steep, loss, wrong = self._estimate(point, targets)
                 has_slope[active] |= steep

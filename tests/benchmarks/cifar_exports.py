@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from keras_kcm import cli
 from keras_kcm._data import sources
-from keras_kcm._runs import exporting
 from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.uses import exporting
 from tests.benchmarks import serving
 
 # Another project: its own process and folder, with nothing of the run but the export.

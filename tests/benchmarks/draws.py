@@ -17,6 +17,7 @@ import tensorflow as tf
 import keras_kcm as kcm
 from keras_kcm._data import sources
 from keras_kcm._runs import devices, trainer
+from keras_kcm._runs.problem import Problem
 from keras_kcm._runs.run import Run
 from keras_kcm._runs.run_folder import RunFolder
 
@@ -61,7 +62,7 @@ def train_all(data, out, names):
             )
             folder = RunFolder(out / f"{name}-{seed}")
             result = trainer.train(
-                Run(options, data, devices.choose("single")), folder, log_epochs=False
+                Run(Problem.of(options, data, devices.choose("single"))), folder, verbose=False
             )
             scores.append(100 * result["test_accuracy"])
             keras.backend.clear_session()

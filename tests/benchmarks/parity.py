@@ -18,6 +18,7 @@ from keras_kcm._runs import recipe
 from keras_kcm._runs.settings import resolve
 from keras_kcm._runs.task import Task
 from tests.benchmarks import torch_baseline
+from tests.helpers import by_the_recipe
 
 BATCH, STEPS = 16, 3
 KINDS = {
@@ -31,7 +32,7 @@ def keras_model(dtype):
     options = table1.options_of(table1.PRESETS["full"], "cifar10") | {"rule": "erm"}
     settings = resolve(options, (32, 32, 3), 50_000)
     statistics = {"mean": settings.mean, "std": settings.std}
-    model = recipe.build_model(settings, (32, 32, 3), 10, statistics)
+    model = by_the_recipe(settings, (32, 32, 3), 10, statistics)
     if dtype == "float64":
         model = KCM(in_float64(model.base))
     keras.config.set_floatx(dtype)  # For the loss.

@@ -98,7 +98,7 @@ def keras_epoch(x, y, policy="float32"):
     model, split = kcm.applications.small(mean=0.5, std=0.25), dataset.Split(x, y)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.AdamW(0.005, weight_decay=0.05), loss)
-    batches = pipeline.batches(split, 256, seed=(0, 0), pad=2, flip=True)
+    batches = pipeline.batches(split, 256, seed=0, pad=2, flip=True)
     return lambda: model.fit(batches, shuffle=False, verbose=0).history["loss"][0]
 
 
@@ -106,7 +106,7 @@ def pipeline_step(x, y):
     from keras_kcm._data import dataset, pipeline
 
     split = dataset.Split(np.tile(x.astype("uint8"), (250, 1, 1, 1)), np.tile(y, 250))
-    batches = iter(pipeline.batches(split, 128, seed=(0, 0), pad=4, flip=True))
+    batches = iter(pipeline.batches(split, 128, seed=0, pad=4, flip=True))
     return lambda: float(next(batches)[0][0, 0, 0, 0])
 
 

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 import keras_kcm as kcm
 from keras_kcm._data import sources
-from keras_kcm._runs import certificates, trainer
+from keras_kcm._runs import epochs
+from keras_kcm._runs.uses import certificates
 from tests.commands import read, run
 from tests.helpers import assert_same_weights
 
@@ -36,7 +37,7 @@ def interrupt(monkeypatch, owner, name, after):
 
 
 def test_training_resumes_exactly(folder, tmp_path, monkeypatch):
-    interrupt(monkeypatch, trainer, "_epoch", after=1)
+    interrupt(monkeypatch, epochs._Recorder, "on_epoch_begin", after=1)
     assert run(*TRAIN, "--out", tmp_path) == 130 and run("train", "--out", tmp_path) == 0
     models = [keras.saving.load_model(out / "model.keras") for out in (folder, tmp_path)]
     assert (models[1].consistency, models[1].smoothed.num_samples, models[1].mixup) == (5, 2, None)

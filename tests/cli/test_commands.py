@@ -11,7 +11,7 @@ from PIL import Image
 import keras_kcm as kcm
 from keras_kcm import cli
 from keras_kcm._data import sources
-from keras_kcm._runs import trainer
+from keras_kcm._runs import epochs
 from keras_kcm._runs.settings import OPTIONS
 from tests.commands import MOONS, logged, read, run
 from tests.helpers import ROOT, python
@@ -180,7 +180,7 @@ def test_a_mistake_gets_one_line(args, message, tmp_path, monkeypatch, capsys):
 
 
 def test_a_bug_keeps_its_traceback(tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "_epoch", lambda *_: np.ones(2) + np.ones(3))
+    monkeypatch.setattr(epochs, "fit", lambda *_: np.ones(2) + np.ones(3))
     with pytest.raises(ValueError, match="broadcast"):
         run("train", *MOONS, "--out", tmp_path)
 

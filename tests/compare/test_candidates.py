@@ -23,15 +23,15 @@ class Listed(Exception):
 def tried(monkeypatch):
     """The models that `kcm.compare` would train, by label."""
 
-    def stop(candidates, models):
-        raise Listed(dict(zip([c.label for c in candidates], models, strict=True)))
+    def stop(self, **options):
+        raise Listed({c.label: self._run(c, 0).for_serving() for c in self._candidates})
 
     def listing(model, x, y, **options):
         with pytest.raises(Listed) as caught:
-            kcm.compare(model, x, y, x, y, verbose=False, **options)
+            kcm.compare(model, x, y, verbose=False, **options)
         return caught.value.args[0]
 
-    monkeypatch.setattr(search, "_rows", stop)
+    monkeypatch.setattr(search.Search, "carry_out", stop)
     return listing
 
 
@@ -61,7 +61,9 @@ def test_the_short_list_suits_the_task(tried):
 
     models = tried(convnet(keras.layers.GlobalAveragePooling2D()), IMAGES, Y[:20])
     assert models["KCM (Flip + Shift 1, N 1)"].smoothed.inference_draws == 6
-    assert isinstance(models["CutMix (alpha 1)"].mixup, kcm.layers.CutMix) and len(models) == 10
+    assert isinstance(models["CutMix (alpha 1)"].mixup, kcm.layers.CutMix) and len(models) == 12
+    served = models["KCM at inference (Flip + Shift 1, N 6)"]
+    assert served.noise is None and served.smoothed.inference_draws == 6
     by_pixel = tried(convnet(), IMAGES, IMAGES[..., 0].round().astype(int))
     assert set(models) - set(by_pixel) == {label for label in models if "Shift" in label}
 

@@ -11,9 +11,9 @@ from sklearn import metrics
 
 import keras_kcm as kcm
 from keras_kcm._compare import scoring
-from keras_kcm._compare.inputs import Inputs
 from keras_kcm._compare.judge import Judge
 from keras_kcm._core.keras_internals import compile_arguments
+from keras_kcm._data.inputs import Inputs
 from keras_kcm._runs.task import Task
 from tests.compare.problems import X, Y, regressor, stream
 from tests.helpers import dense_net
@@ -144,3 +144,13 @@ def test_the_loss_is_whole_in_a_strategys_scope(mirrored):
             kcm.KCM(model), stream(X, X[:, 0]), corrupt=False, attack=False
         )
     assert found["score"][0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_padding_counts_in_no_spread():
+    padded = np.where((np.arange(8) < 5)[:, None], X.reshape(20, 8, 4), np.float32(-999))
+    masking = keras.Sequential(
+        [keras.layers.Masking(-999.0), keras.layers.GlobalAveragePooling1D()]
+    )
+    (found,) = Inputs(masking, [padded[:7], padded[7:]]).each
+    np.testing.assert_allclose(found.std, padded[:, :5].std((0, 1)), rtol=1e-5)
+    np.testing.assert_allclose(found.low, padded[:, :5].min((0, 1)))

@@ -1,5 +1,7 @@
 """`kcm.compare` from end to end. A score must be what Keras gives for the stored weights."""
 
+import itertools
+
 import keras
 import numpy as np
 import pandas as pd
@@ -7,30 +9,11 @@ import pytest
 import tensorflow as tf
 
 import keras_kcm as kcm
-from keras_kcm._compare import tasks
-from tests.compare.problems import BRIEF, CLASSES, VALUES, X, Y, regressor, rows_of, stream, trained
+from keras_kcm._data import census
+from keras_kcm._runs.task import of_a_compiled_model
+from tests.compare.problems import BRIEF, VALUES, X, Y, regressor, rows_of, stream, trained
 from tests.helpers import assert_same_weights, dense_net, sparse_loss
 from tests.runs.test_own_model import Subclassed
-
-
-def test_a_compiled_model_trains_as_its_own_fit_would(tmp_path):
-    def build():
-        model = dense_net(4, 1, activation="sigmoid")
-        auc = keras.metrics.AUC(name="auc")
-        model.compile(keras.optimizers.SGD(0.3), "binary_crossentropy", metrics=["accuracy", auc])
-        return model
-
-    model, train, test = build(), stream(X[:100], Y[:100]), stream(X[100:], Y[100:])
-    slower = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
-    fit = {"epochs": 2, "class_weight": {0: 1, 1: 5}, "callbacks": [slower]}
-    options = BRIEF | fit | {"monitor": "auc", "keep_weights": True, "out": tmp_path}
-    verdict = kcm.compare(model, train, x_test=test, validation=test.take(2), **options)
-    assert_same_weights(model, build(), atol=0)
-    model.fit(train, verbose=0, shuffle=False, **fit)
-    assert_same_weights(trained(build(), tmp_path), model, atol=1e-6)
-    _, accuracy, auc = model.evaluate(test, verbose=0)
-    assert (verdict.metric, verdict.score) == ("auc", pytest.approx(auc))
-    assert verdict.accuracy == pytest.approx(accuracy) and "attacked" in verdict.scores
 
 
 def categorical_by_hand(y, logits):
@@ -51,7 +34,7 @@ def categorical_by_hand(y, logits):
 def test_a_compiled_classifiers_outputs_are_read_as_what_they_are(last, loss, label, logits):
     model = keras.Sequential([dense_net(4, 3), last or keras.layers.Identity()])
     held_out = stream(X, np.append(Y[1:], label))
-    task = tasks.of_a_compiled_model(model, loss, next(iter(held_out)), [held_out])
+    task = of_a_compiled_model(model, loss, next(iter(held_out)), [held_out])
     assert (task and task.logits) == logits
 
 
@@ -60,9 +43,10 @@ def test_batches_of_several_lengths_and_a_layer_as_a_corruption():
     steps = [keras.layers.Conv1D(2, 1), keras.layers.GlobalMaxPooling1D()]
     model = keras.Sequential([keras.Input((None, 4)), *steps])
     model.compile("sgd", sparse_loss())
-    data = tf.data.Dataset.range(1, 20).map(lambda i: (tf.constant(X)[:i], i % 2)).padded_batch(5)
+    rows = tf.data.Dataset.range(1, 30).map(lambda i: (tf.constant(X)[:i], i % 2))
+    data, held = rows.take(15).padded_batch(5), rows.skip(15).padded_batch(5)
     verdict = kcm.compare(
-        model, data, validation=data, corruptions=keras.layers.GaussianNoise(1.0), **BRIEF
+        model, data, validation=held, corruptions=keras.layers.GaussianNoise(1.0), **BRIEF
     )
     assert verdict.scores["log_loss"] == pytest.approx(verdict.score, rel=1e-5)
     assert "attacked" not in verdict.scores and verdict.scores["corrupted"] != verdict.score
@@ -134,16 +118,17 @@ def flattened():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "more", [{}, {"class_weight": {"no": 1, "yes": 1}}], ids=["folders", "fit"]
-)
 @pytest.mark.parametrize("build", [Subclassed, with_lambda, flattened])
-def test_an_uncompiled_classifier_gets_the_recipe(build, more, tmp_path):
+def test_an_uncompiled_classifier_gets_the_recipe(build, tmp_path):
     names = pd.Series(np.where(Y, "yes", "no"), dtype="string")
-    options = BRIEF | more | {"epochs": 6, "learning_rate": 0.2, "out": tmp_path}
+    options = (
+        BRIEF
+        | {"class_weight": {"no": 1, "yes": 1}}
+        | {"epochs": 6, "learning_rate": 0.2, "out": tmp_path}
+    )
     verdict = kcm.compare(build(), X[:100], names[:100], X[100:], names[100:], **options)
     assert verdict.accuracy > 0.8 and rows_of(tmp_path)[1]["test"][0] > 0.8
-    assert (tmp_path / "erm/seed-0/run.json").exists() == (not more)
+    assert (tmp_path / "erm/seed-0/model.keras").exists()
 
 
 @pytest.mark.slow
@@ -165,23 +150,6 @@ def test_a_real_gain_is_found_and_its_line_scores_as_reported(tmp_path):
     exec(verdict.code, scope)
     errors = trained(scope["model"], tmp_path, row["runs"][0])(x[600:]).numpy()[:, 0] - y[600:]
     assert row["test"][0] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-4)
-
-
-@pytest.mark.slow
-def test_the_runs_use_the_strategy_in_scope(mirrored):
-    replicas = []
-
-    class Counting(keras.callbacks.Callback):
-        def on_train_begin(self, logs=None):
-            replicas.append(len(self.model.trainable_weights[0].value.values))
-
-    with mirrored.scope():
-        model = dense_net(4, 2, activation="softmax")
-        model.compile(
-            keras.optimizers.Adam(0.1), "sparse_categorical_crossentropy", metrics=["accuracy"]
-        )
-        verdict = kcm.compare(model, *CLASSES, callbacks=[Counting()], **BRIEF | {"epochs": 4})
-    assert replicas == [2, 2] and verdict.score > 0.85
 
 
 @pytest.mark.slow
@@ -207,12 +175,15 @@ PAIRS = tf.data.Dataset.from_tensor_slices(VALUES[:2])
         ([PAIRS], {"validation": PAIRS}, "Batch it"),
         ([PAIRS.batch(8).repeat()], {"validation": PAIRS.batch(8)}, "repeats for ever"),
         ([PAIRS.batch(8)], {"validation": PAIRS.shuffle(99).take(9).batch(8)}, "other examples"),
-        ([PAIRS.batch(8)], {"validation": PAIRS.batch(8), "batch_size": 4}, "its own batches"),
+        ([PAIRS.batch(8)], {"validation": VALUES[2:], "batch_size": 4}, "its own batches"),
         ([X, np.where(Y, np.nan, 1)], {}, "`x_train` holds NaN"),
         ([X, Y[:9]], {}, r"\[160, 9\] rows"),
         (VALUES, {"corruptions": ["jpeg"]}, "those for these inputs are"),
         (VALUES, {"corruptions": [], "choose_by": "both"}, "needs some `corruptions`"),
         (VALUES, {"epsilon": 0.1}, "`epsilon` is for a classifier"),
+        (VALUES, {"epochs": 0, "alpha": 1}, "Leave `alpha` out"),
+        (VALUES[:2], {"epochs": 0, "validation": VALUES[2:]}, "Leave `validation` out"),
+        (VALUES[:1], {}, "needs a compiled loss and targets"),
         (VALUES, {"learning_rate": 0.1}, "compile the model, and pass"),
         (VALUES, {"noise": kcm.noise.Flip()}, "needs images"),
     ],
@@ -221,3 +192,47 @@ def test_refusals_come_before_any_training(data, options, message, monkeypatch):
     monkeypatch.setattr(keras.Model, "fit", None)
     with pytest.raises(ValueError, match=message):
         kcm.compare(regressor(), *data, **options)
+
+
+def test_a_generator_that_never_ends_is_refused(monkeypatch):
+    monkeypatch.setattr(census, "MAX_BATCHES", 50)
+    specs = PAIRS.batch(8).element_spec
+    endless = tf.data.Dataset.from_generator(
+        lambda: itertools.repeat((X, X[:, 0])), output_signature=specs
+    )
+    with pytest.raises(ValueError, match="not ended after 50 batches"):
+        kcm.compare(regressor(), endless, validation=VALUES[2:], verbose=False)
+
+
+def mirror_problem():
+    """The class is the mean's sign. The model reads the left half, and the mirror adds the rest."""
+    x = np.random.default_rng(0).normal(size=(900, 4, 4, 1)).astype("float32")
+    model = keras.Sequential(
+        [keras.Input((4, 4, 1)), keras.layers.Flatten(), keras.layers.Dense(1)]
+    )
+    model.set_weights([np.tile([1.0, 1, 0, 0], 4)[:, None], np.zeros(1)])
+    model.compile(keras.optimizers.SGD(1e-6), keras.losses.BinaryCrossentropy(from_logits=True))
+    return model, x, x.mean((1, 2, 3)) > 0
+
+
+def test_without_training_the_views_that_help_are_found(monkeypatch, tmp_path):
+    monkeypatch.setattr(keras.Model, "fit", None)
+    model, x, y = mirror_problem()
+    options = {"epochs": 0, "corruptions": [], "epsilon": 0, "verbose": False, "out": tmp_path}
+    verdict = kcm.compare(model, x[:450], y[:450], x[450:], y[450:], **options)
+    assert verdict.noise == kcm.noise.Flip() and verdict.accuracy == 1 and verdict.interval[1] < 0
+    assert verdict.erm_scores["score"] == pytest.approx(model.evaluate(x[450:], y[450:], verbose=0))
+    exec(verdict.code, scope := {"kcm": kcm, "base": model})
+    np.testing.assert_allclose(scope["model"](x)[:, 0], x.sum((1, 2, 3)) / 2, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_candidate_at_inference_takes_erms_weights(tmp_path):
+    (model, x, y), fits = mirror_problem(), []
+    model.optimizer.learning_rate = 0.01
+    counting = keras.callbacks.LambdaCallback(on_train_begin=fits.append)
+    options = BRIEF | {"noise": 0, "inference_noise": kcm.noise.Flip(), "seeds": 2, "out": tmp_path}
+    verdict = kcm.compare(model, x, y, callbacks=[counting], corruptions=[], **options)
+    assert len(fits) == 2 and "at inference" in verdict.label
+    for runs in zip(*(row["runs"] for row in rows_of(tmp_path)), strict=True):
+        assert_same_weights(*(trained(mirror_problem()[0], tmp_path, run) for run in runs), atol=0)

@@ -72,7 +72,8 @@ def test_an_error_is_minimised():
     verdict = reach_verdict(found)
     assert (verdict.label, verdict.metric, verdict.accuracy) == ("low", "rmse", None)
     assert verdict.interval[0] < -0.09 < verdict.interval[1] < 0
-    assert verdict.score == pytest.approx(0.41, abs=0.01) and "gains in rmse" in str(verdict)
+    assert verdict.score == pytest.approx(0.41, abs=0.01)
+    assert verdict.table[1][0] == "rmse" and verdict.table[1][-1] == "better"
 
 
 @pytest.mark.parametrize(
@@ -85,5 +86,27 @@ def test_the_criterion_decides_and_losses_are_named(choose_by, label):
     assert verdict.label == label
     assert verdict.erm_scores["corrupted"] == pytest.approx(0.5, abs=0.01)
     if label != "ERM":
-        assert "gains in accuracy on corrupted" in str(verdict)
-        assert "loses in accuracy (" in str(verdict) and "times ERM's work" in str(verdict)
+        readings = {line[0]: line[-1] for line in verdict.table[1:3]}
+        assert readings == {"accuracy": "worse", "accuracy on corrupted inputs": "better"}
+
+
+def test_it_reads_as_a_sentence_a_table_and_a_line_and_a_name_stays_text():
+    verdict = reach_verdict(numbers(**{"ERM": at(0.5, 0.5), "<b>far": at(0.9, 0.9)}))
+    sentence, table, notes, line = str(verdict).split("\n\n")
+    assert sentence == "Use <b>far: it beat ERM by more than chance in validation accuracy."
+    assert table.splitlines()[2].split()[:3] == [
+        "accuracy",
+        f"{verdict.erm_scores['score']:.2%}",
+        f"{verdict.score:.2%}",
+    ]
+    assert "Each run started from" in notes and line.strip() == verdict.code
+    page = verdict._repr_html_()
+    assert "<table>" in page and "<b>" not in page and f"{verdict.score:.2%}" in page
+
+
+@pytest.mark.parametrize("spreads", [[1] * 7 + [10], [1] * 6 + [10] * 2, [1] * 5 + [30] * 3])
+def test_two_seeds_of_unequal_spread_leave_erm_once_in_twenty(spreads):
+    trials = 6000
+    draws = np.random.default_rng(0).normal(size=(trials, 8, 2, 1)) * np.c_[spreads][:, None]
+    wins = np.mean([any(beyond_chance(scores[1:] - scores[0])) for scores in draws])
+    assert wins < 0.05 + 3 * np.sqrt(0.05 * 0.95 / trials)

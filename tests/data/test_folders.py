@@ -244,3 +244,45 @@ def test_classes_are_in_the_order_of_keras_unless_a_run_has_stored_another(split
             assert (split.x[:, 0, 0, 0] // 2 * 2).tolist() == [levels[names[y]] for y in split.y]
     # As commit 6993645 read them.
     assert data.fingerprint == ["df5bf9ddcec3d591", "9816c8cae2648610"][len(splits) - 1]
+
+
+def two_classes(root, save):
+    """Calls `save(path without a suffix, index)` for ten images."""
+    for index in range(10):
+        (folder := root / "ab"[index % 2]).mkdir(exist_ok=True)
+        save(folder / str(index), index)
+    return str(root)
+
+
+def test_a_tiff_of_several_pages_is_refused_unless_a_run_has_read_it(tmp_path):
+    def save(path, index):
+        page, *more = (Image.new("L", (4, 4), 9 * index + i) for i in range(1 + (index == 3)))
+        page.save(path.with_suffix(".tif"), save_all=True, append_images=more)
+
+    with pytest.raises(ValueError, match=r"3\.tif has several pages"):
+        sources.load(two_classes(tmp_path, save))
+    assert len(sources.load(str(tmp_path), stored={"class_names": ["a", "b"]}).train) == 8
+
+
+@pytest.mark.parametrize("bright", [(0, 0), slice(None)], ids=["a pixel", "an image"])
+def test_a_hot_pixel_does_not_turn_a_set_dark(bright, tmp_path):
+    def save(path, index):
+        pixels = np.random.default_rng(index).integers(0, 4096, (16, 16), "uint16")
+        pixels[bright] = 65535 if index == 3 else pixels[bright]
+        Image.fromarray(pixels).save(path.with_suffix(".png"))
+
+    if bright == slice(None):
+        assert "65535 is white" in " ".join(sources.load(two_classes(tmp_path, save)).notes)
+        return
+    with pytest.raises(ValueError, match=r"few pixels of .*3\.png reach 65535"):
+        sources.load(two_classes(tmp_path, save))
+
+
+def test_copies_of_a_photograph_stay_on_one_side(tmp_path):
+    def save(path, index):
+        pixels = np.random.default_rng(index).integers(0, 256, (8, 8, 3), "uint8")
+        for copy in range(3):
+            Image.fromarray(pixels).save(f"{path} ({copy}).png")
+
+    data = sources.load(two_classes(tmp_path, save))
+    assert len(data.test) == 6 and not {*map(bytes, data.train.x)} & {*map(bytes, data.test.x)}

@@ -105,10 +105,10 @@ def test_the_channels_are_found_or_asked_for(shape, given, read, tmp_path):
 
 def test_a_rare_class_may_be_only_in_the_test_split():
     x, y = np.arange(100), np.arange(100) % 50
-    assert arrays.as_given(x, y, x, [*y[1:], 77]).class_names[-1] == "77"
+    assert arrays.from_saved(x, y, x, [*y[1:], 77]).class_names[-1] == "77"
     for other in (y + 1, [*y[1:], -1]):
         with pytest.raises(UsageError, match="which y_train lacks"):
-            arrays.as_given(x, y, x, other)
+            arrays.from_saved(x, y, x, other)
 
 
 def test_float32_may_round_a_feature_but_not_merge_it(tmp_path):
@@ -120,7 +120,7 @@ def test_float32_may_round_a_feature_but_not_merge_it(tmp_path):
         with pytest.raises(UsageError, match=r"Feature 1 of x_train.*Subtract"):
             load_npz(tmp_path, x, y)
         with pytest.raises(UsageError, match="would merge"):
-            arrays.as_given(x, y, x, y)
+            arrays.from_saved(x, y, x, y)
 
 
 def test_a_subset_has_every_class():
@@ -209,3 +209,10 @@ def test_tfds_failures_say_how_to_give_local_data(tfds):
     for name in ("cifar100", "no_such_set", "cifar10:9.9.9"):
         with pytest.raises(UsageError, match=rf"{name}.*\.npz file"):
             sources.load(name)
+
+
+def test_two_classes_of_one_name_are_refused(tmp_path):
+    x, y = np.eye(3), np.arange(3)
+    np.savez(tmp_path / "a.npz", x_train=x, y_train=y, x_test=x, y_test=y, class_names=[*"aba"])
+    with pytest.raises(ValueError, match="'a' more than once"):
+        sources.load(str(tmp_path / "a.npz"))

@@ -1,5 +1,6 @@
 """What staging replaces, keeps and refuses."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -66,3 +67,15 @@ def test_the_current_folder_survives_being_the_target(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="current folder"), staged("."):
         pass
     assert Path.cwd() == tmp_path
+
+
+def test_what_a_killed_export_left_is_cleared_by_the_next(tmp_path):
+    target = tmp_path / "[a].tflite"
+    with staged(target, ".tflite") as running:
+        running.write_text("running")
+        abandoned = shutil.copytree(running.parent, running.parent.with_suffix(".killed"))
+        (theirs := running.parent.with_suffix(".backup")).mkdir()
+        with staged(target, ".tflite") as new:
+            new.write_text("next")
+        assert running.exists() and not abandoned.exists()
+    assert set(tmp_path.iterdir()) == {target, theirs}

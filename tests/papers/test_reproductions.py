@@ -14,7 +14,7 @@ from keras_kcm._data import sources
 from keras_kcm._papers import cat_dog, rates, spaces, table1
 from keras_kcm._papers.refitting import Refitter
 from keras_kcm._papers.study import Study
-from keras_kcm._runs import recipe, trainer
+from keras_kcm._runs import epochs, recipe
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import resolve
 from keras_kcm.robustness import accuracy, pgd
@@ -150,7 +150,7 @@ def test_a_stored_study_keeps_its_preset(tmp_path):
 def test_a_run_is_scored_by_its_last_ten_epochs():
     preset = table1.Preset(epochs=30, evaluate_every=10)
     settings = resolve(table1.options_of(preset, ""), (32, 32, 3), 2000)
-    scored = [epoch for epoch in range(1, 31) if "test" in trainer.evaluated_after(settings, epoch)]
+    scored = [epoch for epoch in range(1, 31) if epochs.is_tested_after(settings, epoch)]
     assert scored == [10, 20, *range(21, 31)]
     history = [{"test_accuracy": epoch**2} if epoch in scored else {} for epoch in range(1, 31)]
     assert table1.score(history, preset.last_epochs) == (25**2 + 26**2) / 2

@@ -3,7 +3,7 @@ import json
 import pytest
 import tensorflow as tf
 
-from keras_kcm._runs import devices, trainer
+from keras_kcm._runs import devices, epochs
 from tests.commands import MOONS, Epochs, read, run
 
 ADDRESSES = ["127.0.0.1:1", "127.0.0.1:2"]  # Never contacted: the strategy is a stand-in.
@@ -42,7 +42,7 @@ def test_only_a_lost_worker_is_called_one(as_task, tmp_path, monkeypatch, capsys
         def fail(*args):
             raise kind(None, None, "the real cause")
 
-        monkeypatch.setattr(trainer, "_epoch", fail)
+        monkeypatch.setattr(epochs, "fit", fail)
         return run("train", *MOONS, "--out", tmp_path)
 
     as_task("master")

@@ -8,6 +8,8 @@ import keras
 import pytest
 import tensorflow as tf
 
+import keras_kcm as kcm
+from keras_kcm._core.store import MANIFEST, Store
 from keras_kcm._runs.run_folder import RunFolder
 from tests.commands import MOONS, Epochs, contents, logged, read, run
 from tests.helpers import dense_net
@@ -98,7 +100,7 @@ def test_fine_tuning_in_place_survives_an_interrupt_at_each_step(
         if status == 0:
             break
     assert step > 12
-    assert {path.name for path in out.iterdir()} - {".lock"} == RUN_FILES | {
+    assert {path.name for path in out.iterdir()} - {".lock", MANIFEST} == RUN_FILES | {
         "earlier-1",
         "notes.txt",
         "tensorboard",
@@ -233,3 +235,51 @@ def test_overwrite_alone_resumes_and_never_begins(old, capsys):
     before = contents(old)
     assert run("train", "--out", old, "--overwrite") == 1
     assert "No replacement" in capsys.readouterr().err and contents(old) == before
+
+
+def test_an_export_replaces_only_what_we_wrote(old, tmp_path, capsys):
+    folder, file = tmp_path / "theirs", tmp_path / "theirs.tflite"
+    dense_net(2, 2).export(folder, verbose=False)
+    file.write_text("mine")
+    before = contents(folder)
+    assert run("export", old, "--out", folder) == 1 and contents(folder) == before
+    assert run("export", old, "--format", "litert", "--out", file) == 1
+    assert file.read_text() == "mine" and "pass --overwrite" in capsys.readouterr().err
+    assert run("export", old, "--out", folder, "--overwrite") == 0 and contents(folder) != before
+    assert run("export", old, "--out", folder) == 0
+    kcm.KCM(dense_net(2, 2), 0.1).export(folder, verbose=False)
+    assert run("export", old, "--out", folder) == 1
+
+
+def test_certificates_name_their_model_and_keep_other_commands_out(old, tmp_path, monkeypatch):
+    command, statuses = ["certify", old, "--examples", 1, "--num-samples", 2, "--noise", 0.1], []
+    overwrite, certify = (
+        ["train", *MOONS, "--epochs", 2, "--out", old, "--overwrite"],
+        kcm.robustness.certify,
+    )
+    digest = read(old / "result.json")["model_sha256"]
+
+    def meanwhile(*args, **options):
+        statuses.extend(run(*other) for other in others)
+        return certify(*args, **options)
+
+    monkeypatch.setattr(kcm.robustness, "certify", meanwhile)
+    others = [overwrite, command, ["export", old]]
+    assert run(*command) == 0 and statuses == [1, 1, 1]
+    others = [overwrite]
+    assert run(*command, "--out", tmp_path) == 0 and statuses[-1] == 0
+    assert read(tmp_path / "certificates.json")["model_sha256"] == digest
+    assert read(old / "result.json")["model_sha256"] != digest
+
+
+def test_a_file_is_ours_only_as_we_wrote_it(tmp_path):
+    store, file = Store(tmp_path), tmp_path / "a b\n.json"
+    store.write_json(file, {"format_version": 1})
+    with (tmp_path / MANIFEST).open("a") as manifest:
+        manifest.write("\ncut short by a kil")
+    store.write_json(file, {"format_version": 1, "second": True})
+    assert not store.foreign([file])
+    file.write_text('{"format_version": 1, "edited": true}')
+    with pytest.raises(ValueError, match="did not write"):
+        store.write_json(file, {})
+    assert "edited" in file.read_text()

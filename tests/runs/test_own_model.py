@@ -6,20 +6,25 @@ import numpy as np
 import pytest
 
 import keras_kcm as kcm
-from keras_kcm._data.arrays import as_given
-from keras_kcm._runs.copies import Copies
-from keras_kcm._runs.own_model import OwnModel
+from keras_kcm._runs import identity, task
+from keras_kcm._runs.start import Start, number_afresh
 from tests.commands import Epochs, run
 from tests.helpers import ROOT, dense_net
 
 X = np.random.default_rng(0).normal(size=(160, 4)).astype("float32")
 Y = (X[:, 0] > 0).astype(int)
 ARRAYS = X[:100], Y[:100], X[100:], Y[100:]
-DATA = as_given(*ARRAYS)
 
 
-def own(source, **options):
-    return OwnModel(Copies(source, **options), DATA)
+def task_of(model):
+    return task.for_the_recipe(model, (X[:8], Y[:8]), ["0", "1"])
+
+
+def afresh(model, seed=0):
+    start = Start(model, keep_weights=False)
+    start.borrow(X[:8], with_optimizer=False)
+    start.reset(seed)
+    return start
 
 
 def test_a_softmax_model_from_a_file_learns(tmp_path):
@@ -35,8 +40,8 @@ def test_a_softmax_model_from_a_file_learns(tmp_path):
     [(1, None, True), (1, "sigmoid", False), (2, None, True), (2, "softmax", False)],
 )
 def test_outputs_are_read_as_what_they_are(outputs, activation, logits):
-    task = own(dense_net(4, outputs, activation=activation)).task
-    assert (task.outputs, task.logits) == (outputs, logits)
+    found = task_of(dense_net(4, outputs, activation=activation))
+    assert (found.outputs, found.logits) == (outputs, logits)
 
 
 def test_a_sigmoid_is_seen_behind_a_reshape_and_an_unclear_output_is_refused():
@@ -44,84 +49,68 @@ def test_a_sigmoid_is_seen_behind_a_reshape_and_an_unclear_output_is_refused():
         return keras.Sequential([keras.Input((4,)), *layers])
 
     sigmoid = keras.layers.Dense(1, "sigmoid")
-    assert not own(ending_in(sigmoid, keras.layers.Flatten())).task.logits
+    assert not task_of(ending_in(sigmoid, keras.layers.Flatten())).logits
     with pytest.raises(ValueError, match=r"logits or probabilities\. End it in a Dense"):
-        own(ending_in(keras.layers.Dense(1), keras.layers.ReLU(max_value=1)))
+        task_of(ending_in(keras.layers.Dense(1), keras.layers.ReLU(max_value=1)))
 
 
-def test_a_copy_keeps_only_what_is_frozen_or_adapted():
-    normalization, frozen = keras.layers.Normalization(), keras.layers.Dense(4, trainable=False)
+def test_a_fresh_start_keeps_what_is_frozen_or_adapted_and_varies_by_seed():
+    def halved(x):
+        return x / 2
+
+    normalization = keras.layers.Normalization()
     normalization.adapt(3 * X + 5)
-    front = keras.Sequential([normalization, frozen])
-    model = keras.Sequential([keras.Input((4,)), front, keras.layers.Dense(2)])
-    model.layers[-1].bias.assign([7, 7])
-    copy = own(model).build()
-    np.testing.assert_array_equal(copy.layers[0](X), front(X))
-    assert not np.any(copy.layers[-1].bias)
-    np.testing.assert_array_equal(own(model, keep_weights=True).build()(X), model(X))
-
-
-def test_a_model_that_is_not_yet_built_keeps_what_it_has():
-    normalization, frozen = keras.layers.Normalization(), dense_net(4, 4)
-    normalization.adapt(3 * X + 5)
-    frozen.trainable = False
-    model = keras.Sequential(
-        [keras.layers.Rescaling(2.0), normalization, frozen, keras.layers.Dense(2)]
-    )
-    copy = own(model).build()
-    np.testing.assert_array_equal(copy.layers[2](copy.layers[1](X)), frozen(normalization(X)))
-
-
-@pytest.mark.parametrize("keep_weights", [False, True])
-def test_frozen_weights_of_a_trainable_layer_are_kept(keep_weights):
-    model = dense_net(4, 2, keras.layers.BatchNormalization(), seed=5)
-    model.layers[0].enable_lora(2)
-    model.layers[2].kernel.trainable = False
-    model.layers[1].moving_mean.assign(np.ones(6))
-    copy = own(model, keep_weights=keep_weights).build()
-    assert [w.trainable for w in copy.weights] == [w.trainable for w in model.weights]
-    for index in (0, 2):
-        np.testing.assert_array_equal(copy.layers[index].kernel, model.layers[index].kernel)
-    assert (
-        np.any(copy.layers[0].lora_kernel_a) and np.any(copy.layers[1].moving_mean) == keep_weights
-    )
+    frozen = keras.Sequential([normalization, keras.layers.Dense(4, trainable=False)])
+    lora, norm, last = keras.layers.Dense(4), keras.layers.BatchNormalization(), Subclassed()
+    model = keras.Sequential([frozen, lora, keras.layers.Dense(4, halved), norm, last])
+    model(X)
+    lora.enable_lora(2)
+    for weight in model.weights:
+        weight.assign(weight + 1)
+    before = model.get_weights()
+    start = afresh(model)
+    first = model.get_weights()
+    kept = {w.path for w, a in zip(model.weights, before, strict=True) if np.array_equal(w, a)}
+    assert kept == {w.path for w in (*frozen.weights, *lora.non_trainable_weights)}
+    start.reset(1)
+    assert not np.array_equal(last.last.kernel, first[-2])
+    start.restore()
+    assert all(map(np.array_equal, model.get_weights(), before))
 
 
 def test_each_build_of_a_function_has_the_same_metric_names():
-    def build():
-        model = dense_net(4, 1)
-        model.compile("sgd", "mse", metrics=[keras.metrics.AUC(), keras.metrics.AUC(curve="PR")])
-        return model
-
-    assert [m.name for m in Copies(build).build_compiled(X[:8])[1]["metrics"]] == ["auc", "auc_1"]
-
-
-def test_subclassed_models_and_functions_serve():
-    class Net(keras.Model):
-        def __init__(self, **options):
-            super().__init__(**options)
-            self.dense = keras.layers.Dense(2)
-
-        def call(self, x):
-            return self.dense(x)
-
-    for source in (Net(), Net, kcm.KCM(dense_net(4, 2), 0.1)):
-        copy = own(source).build()
-        assert copy(X).shape == (160, 2) and not isinstance(copy, kcm.KCM)
+    metrics = [keras.metrics.AUC() for _ in range(3)][1:]
+    number_afresh(metrics)
+    assert [metric.name for metric in metrics] == ["auc", "auc_1"]
 
 
 def test_a_model_that_does_not_fit_is_explained():
-    one = dense_net(4, 2)
-    for source, message in [
+    for model, message in [
         (dense_net(5, 2), r"examples of shape \(4,\)"),
         (dense_net(4, 3), "the data has 2 classes"),
+        (dense_net(4, 2, activation=lambda x: x + 1), "pass a function"),
     ]:
         with pytest.raises(ValueError, match=message):
-            own(source)
-    with pytest.raises(ValueError, match="same model twice"):
-        own(lambda: one).build()
+            kcm.compare(model, *ARRAYS, keep_weights=False, verbose=False)
     with pytest.raises(TypeError, match="no option 'sigma'"):
-        kcm.compare(one, *ARRAYS, sigma=1)
+        kcm.compare(dense_net(4, 2), *ARRAYS, sigma=1)
+
+
+def test_a_file_starts_from_its_weights_and_says_how_many_train(tmp_path, monkeypatch, capsys):
+    Epochs(monkeypatch)
+    np.savez(tmp_path / "a.npz", x_train=X[:100], y_train=Y[:100], x_test=X[100:], y_test=Y[100:])
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4), keras.layers.Dense(2)])
+    model.set_weights([np.eye(4), np.zeros(4), np.eye(4, 2) * [-1, 0], np.full(2, 0.1)])
+    model.layers[0].trainable = False
+    model.save(tmp_path / "a.keras")
+    files = ["--data", tmp_path / "a.npz", "--model", tmp_path / "a.keras", "--epochs", 1]
+    for name, flags in ("kept", []), ("fresh", ["--no-keep-weights"]):
+        assert run("train", *files, *flags, "--out", tmp_path / name) == 0
+        trained = keras.saving.load_model(tmp_path / name / "model.keras").base
+        assert np.array_equal(trained.layers[1].kernel, model.layers[1].kernel) == (not flags)
+    assert "10 of the model's 30 weights train" in capsys.readouterr().out
+    assert run("compare", *files, "--out", tmp_path / "compared") == 1
+    assert "--keep-weights if it has seen none of these, or --no-keep" in capsys.readouterr().err
 
 
 def test_a_model_that_rescales_is_asked_for_its_pixels(tmp_path, monkeypatch, capsys):
@@ -175,57 +164,36 @@ def skipping(late):
     return keras.Model(inputs, keras.layers.Dense(2)(joined))
 
 
-def test_what_a_config_hides_is_in_the_computation(monkeypatch):
-    assert own(skipping(False)).computation == own(skipping(False)).computation
-    assert own(skipping(False)).computation != own(skipping(True)).computation
-    seen = {own(Subclassed()).computation, own(Subclassed).computation}
+def test_what_a_config_hides_is_in_the_identity(monkeypatch):
+    def digest(model):
+        model(X)
+        return identity.of_model(model, X[:8])[0]
+
+    assert digest(skipping(False)) == digest(skipping(False)) != digest(skipping(True))
+    seen = {digest(Subclassed()), digest(Subclassed())}
     assert len(seen) == 1
     for name, value in ("activation", staticmethod(keras.ops.tanh)), ("rate", 0.5):
         monkeypatch.setattr(Subclassed, name, value)
-        seen.add(own(Subclassed()).computation)
+        seen.add(digest(Subclassed()))
     assert len(seen) == 3
 
 
-def test_lambdas_and_functions_of_one_name_are_copied_as_they_are():
-    def times(factor):
-        def scale(x):
-            return factor * x
+def test_an_optimiser_is_known_by_its_update():
+    def digest(rate=0.1, spared="bias"):
+        model, optimizer = dense_net(4, 2), keras.optimizers.AdamW(rate)
+        optimizer.exclude_from_weight_decay(var_names=[spared])
+        optimizer.build(model.trainable_variables)
+        return identity.of_optimizer(optimizer, model), identity.has_its_own_schedule(optimizer)
 
-        return scale
-
-    steps = [keras.layers.Lambda(lambda x: x + np.float32(1)), keras.layers.Lambda(times(2))]
-    model = keras.Sequential([keras.Input((4,)), *steps, keras.layers.Dense(2, times(5))])
-    copy = Copies(model, keep_weights=True).sample(X[:8])[0]
-    np.testing.assert_array_equal(copy(X), model(X))
-    assert model.layers[0].function.__name__ == "<lambda>"
-
-
-def test_a_config_that_loses_an_argument_is_refused():
-    class Scaled(keras.Layer):
-        def __init__(self, factor=1, **options):
-            super().__init__(**options)
-            self.factor = factor
-
-        def call(self, x):
-            return self.factor * x
-
-        def get_config(self):
-            return {"name": self.name}
-
-    with pytest.raises(ValueError, match="computes something else"):
-        own(dense_net(4, 2, Scaled(3)))
-
-
-def test_a_copy_has_a_fresh_optimiser_that_spares_the_same_weights():
-    model, optimizer = dense_net(4, 2), keras.optimizers.AdamW(0.1, weight_decay=1.0)
-    optimizer.exclude_from_weight_decay([model.layers[0].kernel], ["bias"])
-    model.compile(optimizer, "mse")
-    model.train_on_batch(X, X[:, :2])
-    copy, compiled = Copies(model).build_compiled(X[:8])
-    copy.set_weights([np.ones(w.shape) for w in copy.weights])
-    assert compiled["optimizer"].iterations.numpy() == 0
-    compiled["optimizer"].apply([0 * w for w in copy.weights], copy.weights)
-    assert [w.mean() for w in copy.get_weights()] == pytest.approx([1, 1, 0.9, 1])
+    decay = keras.optimizers.schedules.CosineDecay
+    found = [
+        digest(),
+        digest(0.2),
+        digest(spared="kernel"),
+        *(digest(decay(0.1, n)) for n in (5, 6)),
+    ]
+    assert digest() == found[0] and len(set(found)) == 5 and not any(own for _, own in found)
+    assert digest(lambda: 0.1)[1]
 
 
 @pytest.mark.slow

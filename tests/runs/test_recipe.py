@@ -11,6 +11,7 @@ from keras_kcm._runs import recipe
 from keras_kcm._runs.muon import Muon
 from keras_kcm._runs.settings import resolve
 from keras_kcm._runs.torch_sgd import TorchSGD
+from tests.helpers import by_the_recipe
 
 
 def test_sgd_follows_pytorchs_update():
@@ -57,8 +58,8 @@ def test_views_are_served_and_not_trained_with(given):
     settings = resolve({"model": "mlp", "views": True, **given}, (4, 4, 3), 100)
     arguments = settings, (4, 4, 3), 2, {"mean": [0], "std": [1]}
     additive = kcm.noise.Gaussian(0.1) if "noise" in given else None
-    assert recipe.build_model(*arguments).noise == additive
-    served, scope = recipe.build_model(*arguments, for_training=False), {"kcm": kcm}
+    assert by_the_recipe(*arguments).noise == additive
+    served, scope = by_the_recipe(*arguments, for_training=False), {"kcm": kcm}
     exec(python_line(served), {"base": served.base}, scope)
     for model in (served, scope["model"]):
         views = kcm.noise.Compose(kcm.noise.Flip(), kcm.noise.Shift(1), additive)
@@ -72,7 +73,7 @@ def test_normalised_noise_is_scaled_by_each_channels_spread():
     np.testing.assert_allclose(statistics["mean"], x.mean((0, 1, 2)) / 255, rtol=1e-5)
     for given, scale in ({}, 0.01 * x.std((0, 1, 2)) / 255), ({"noise": 0.25}, 0.25):
         settings = resolve({"model": "mlp", **given}, (4, 4, 3), len(x))
-        model = recipe.build_model(settings, (4, 4, 3), 2, statistics)
+        model = by_the_recipe(settings, (4, 4, 3), 2, statistics)
         np.testing.assert_allclose(model.noise.scale, scale, rtol=1e-5)
 
 
@@ -97,7 +98,7 @@ def test_gains_carry_the_paired_t_interval():
 )
 def test_the_line_of_python_builds_what_was_trained(given):
     settings, std = resolve(given, (2,), 100), [0.5, 2.0]
-    trained = recipe.build_model(settings, (2,), 2, {"mean": [0, 0], "std": std})
+    trained = by_the_recipe(settings, (2,), 2, {"mean": [0, 0], "std": std})
     scope = {"kcm": kcm, "base": trained.base}
     exec(python_line(trained), scope)
 

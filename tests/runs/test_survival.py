@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from keras_kcm import cli
+from keras_kcm._runs import epochs
 from tests.commands import Epochs
 from tests.helpers import assert_same_weights, python
 
@@ -20,7 +21,7 @@ from tests.helpers import assert_same_weights, python
 DOOMED = """
 import os, signal, sys, numpy
 from keras_kcm import cli
-from keras_kcm._runs import trainer
+from keras_kcm._runs import epochs
 
 def die_at(count, function, last_words=lambda *args: None):
     calls = iter(range(1, 10**6))
@@ -33,7 +34,7 @@ def die_at(count, function, last_words=lambda *args: None):
 
 where, count = sys.argv[1], int(sys.argv[2])
 if where == "step":
-    trainer._EachStep.on_train_batch_end = die_at(count, trainer._EachStep.on_train_batch_end)
+    epochs._Recorder.on_train_batch_end = die_at(count, epochs._Recorder.on_train_batch_end)
 if where == "write":
     numpy.savez = die_at(count, numpy.savez, lambda file, *_: (file.write(b"PK"), file.flush()))
 sys.exit(cli.main(sys.argv[3:]))
@@ -56,10 +57,10 @@ def assert_same_outcome(a, b, atol=0.0):
 def test_a_killed_run_ends_with_the_same_weights(tmp_path):
     command = ["train", "--train-size", "96", "--epochs", "4", "--pad", "1", "--out"]
     assert cli.main([*command, str(tmp_path / "alone")]) == 0
-    for where, count, epochs in ("step", 5, 1), ("write", 2, 2):
+    for where, count, finished in ("step", 5, 1), ("write", 2, 2):
         done = python("-c", DOOMED, where, count, *command, tmp_path / "killed", check=False)
         assert done.returncode == -signal.SIGKILL, done.stderr
-        assert len(json.loads((tmp_path / "killed/history.json").read_text())) == epochs
+        assert len(json.loads((tmp_path / "killed/history.json").read_text())) == finished
     assert cli.main([*command, str(tmp_path / "killed")]) == 0
     assert_same_outcome(tmp_path / "alone", tmp_path / "killed")
 
@@ -121,21 +122,24 @@ def test_a_killed_worker_loses_nothing(tmp_path):
 @pytest.mark.parametrize("fault", ["disk", "nan"])
 def test_a_fault_leaves_the_last_checkpoint(fault, tmp_path, monkeypatch, capsys):
     command = ["train", "--data", "moons", "--rule", "erm", "--epochs", "2", "--out", str(tmp_path)]
-    savez, fit = np.savez, keras.Model.fit
+    savez, begin = np.savez, epochs._Recorder.on_epoch_begin
 
     def full_disk(file, *args, **kwargs):
         savez(file, *args, **kwargs)
         if (tmp_path / "checkpoint.npz").exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def diverge(model, *args, **kwargs):
-        if kwargs["initial_epoch"] == 1:
-            model.trainable_weights[-1].assign([np.nan, np.nan])
-        return fit(model, *args, **kwargs)
+    def diverge(recorder, epoch, logs):
+        if epoch == 1:
+            recorder.model.trainable_weights[-1].assign([np.nan, np.nan])
+        begin(recorder, epoch)
 
     with monkeypatch.context() as patch:
         patch.setattr(
-            *{"disk": (np, "savez", full_disk), "nan": (keras.Model, "fit", diverge)}[fault]
+            *{
+                "disk": (np, "savez", full_disk),
+                "nan": (epochs._Recorder, "on_epoch_begin", diverge),
+            }[fault]
         )
         assert cli.main(command) == 1
     assert {"disk": "No space left", "nan": "NaN or infinite in epoch 2"}[

@@ -34,6 +34,10 @@ class SeededLayer(keras.Layer):
             )
         super().__setattr__(name, value)
 
+    def _reseed(self, seed: int) -> None:
+        object.__setattr__(self, "seed", seed)
+        self._generator.state.assign([seed, 0])
+
     def _next_seed(self) -> tf.Tensor:
         if not tf.executing_eagerly() and is_exporting_inference():
             return self._unstored_seed()
@@ -66,3 +70,8 @@ class SeededLayer(keras.Layer):
             )
         self._load_failure = ""
         self._generator.state.assign(np.asarray(store["seed_state"]))
+
+
+def reseed(layer: SeededLayer, seed: int) -> None:
+    """Makes a built layer what it would be had it been made with `seed`, keeping its traces."""
+    layer._reseed(seed)

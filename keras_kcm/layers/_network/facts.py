@@ -1,5 +1,6 @@
 """What has to be known of a network before it is run on noisy, mixed or attacked inputs."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from keras_kcm._core import graphs
 from keras_kcm._core.types import Specs, Tensors
+from keras_kcm.layers._draws.pairing import to_rank
 from keras_kcm.layers._draws.probabilities import ClassAxes
 from keras_kcm.layers._network import indices, outputs, padding, precision, rows, tf32
 from keras_kcm.layers._network.inputs import is_keras, is_stateful
@@ -66,6 +68,14 @@ class Facts:
         """Whether the columns that they single out are those of these flattened inputs."""
         pairs = zip(inputs, self.discrete, strict=True)
         return all(flags.size == x.shape[-1] for x, flags in pairs if flags.ndim)
+
+    def padded(self, index: int, inputs: list[Tensors]) -> tf.Tensor | None:
+        """True where one of the flattened inputs is padding, if it can be. It broadcasts."""
+        x, own = inputs[index], self.padding[index]
+        steps = [padding.marked_by(inputs[mask], x) for mask in self.masks[index]]
+        found = [to_rank(marked, len(x.shape)) for marked in steps if marked is not None]
+        found += [] if own is None else [own.of(x)]
+        return functools.reduce(tf.logical_or, found) if found else None
 
     def require_known(self, name: str) -> None:
         """Call it once the network has run, so that a fault of its own is reported first."""

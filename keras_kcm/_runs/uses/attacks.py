@@ -61,9 +61,9 @@ class Attacks:
         self, folders: Sequence[RunFolder], source: RunFolder | None, units: Sequence[str]
     ) -> Json:
         def row(folder: RunFolder, unit: str) -> Json:
-            rule = folder.record()["settings"]["rule"]
+            found = {"run": str(folder.path), "rule": folder.record()["settings"]["rule"]}
             with folder.blaming_its_model():
-                return {"run": str(folder.path), "rule": rule, **self.scores(folder, source, unit)}
+                return found | folder.named_model()[1] | self.scores(folder, source, unit)
 
         return {
             "format_version": FORMAT_VERSION,

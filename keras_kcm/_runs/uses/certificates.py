@@ -11,6 +11,7 @@ from keras_kcm._core import digests, files
 from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._core.progress import progress, say
+from keras_kcm._core.store import Store
 from keras_kcm._data.dataset import Split
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm.noise import Gaussian
@@ -48,7 +49,7 @@ def certify(
     `options` are those of `robustness.certify`. What is done is kept in `partial`, and the same
     call goes on from there, to the same result.
     """
-    model, x = folder.load_model(), test.inputs()
+    (model, name), x = folder.named_model(), test.inputs()
     chosen = voting_noise(folder, model, noise)
     options["norm"] = options["norm"] or default_norm(chosen)
     key = digests.digest(model.get_weights(), x, chosen.get_config(), seed, options)
@@ -80,11 +81,12 @@ def certify(
             parts.append({k: np.asarray(v).tolist() for k, v in vars(found).items()})
             shown = options | {"examples": len(x), "noise": noise, "seed": seed}
             record = {"format_version": FORMAT_VERSION, "key": key, "options": shown}
-            files.write_json(partial, record | {"parts": parts})
+            Store(partial.parent).write_json(partial, record | {"parts": parts})
             bar.update(len(found.labels))
     arrays = [name for name, value in parts[0].items() if isinstance(value, list)]
     joined: Json = {name: np.concatenate([part[name] for part in parts]) for name in arrays}
-    return _report(robustness.Certificate(**parts[0] | joined), test, options["radius"], chosen)
+    found = robustness.Certificate(**parts[0] | joined)
+    return _report(found, test, options["radius"], chosen) | name
 
 
 def _report(found: robustness.Certificate, test: Split, radius: float | None, noise: Any) -> Json:

@@ -9,8 +9,8 @@ from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._core.types import Config
 from keras_kcm._data.dataset import Split
-from keras_kcm._runs import certificates
 from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.uses import certificates
 
 NUMBERS, PLOT = "vote-attack.json", "vote-attack.png"
 
@@ -26,7 +26,7 @@ def attack(
     seed: int,
 ) -> Json:
     """An example is lost once the vote is shown to be another class; abstaining shows nothing."""
-    model, x = folder.load_model(), test.inputs()
+    (model, name), x = folder.named_model(), test.inputs()
     voting: Config = {"noise": certificates.voting_noise(folder, model, None), "seed": seed}
     if certificates.default_norm(voting["noise"]) != 2:
         raise UsageError(f"The attack is in L2, and the noise of {folder.path} certifies L1 alone.")
@@ -49,9 +49,10 @@ def attack(
         bounds.append([radius, float(standing.mean())])
     return {
         "format_version": FORMAT_VERSION,
+        **name,
         **{
-            name: getattr(proved, name)
-            for name in ("norm", "scale", "num_samples", "failure_probability")
+            key: getattr(proved, key)
+            for key in ("norm", "scale", "num_samples", "failure_probability")
         },
         "units": certificates.units(test),
         "steps": steps,

@@ -1,12 +1,14 @@
 """What a model's inputs are like in the training examples: their kinds, spreads and ranges."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable
 
 import keras
 import numpy as np
 
 from keras_kcm._core.images import ImageFormat
+from keras_kcm._core.moments import Moments
 from keras_kcm._core.types import Tensors
 from keras_kcm.layers._network.inputs import conform
 from keras_kcm.layers._network.network import Network
@@ -61,11 +63,10 @@ class Input:
 
 
 class Inputs:
-    """Reads `batches` of inputs once.
+    """Reads `batches` of inputs once. Padding counts in no statistic, and is never corrupted.
 
     Attributes:
         each: For each input in the model's order; None where it holds indices, flags or text.
-        padding: The values that mark padding, where the model looks for any.
         has_one_shape: False if batches are padded to lengths of their own.
     """
 
@@ -79,13 +80,16 @@ class Inputs:
         for x in map(self.arranged, batches):
             if not tallies:
                 self._layout = keras.tree.map_structure(lambda part: part[:0], x)
-                facts = network.facts(keras.tree.map_structure(_spec, x))
-                self.padding = [mark.value for own in facts.padding if own for mark in own.marks]
-                pairs = zip(keras.tree.flatten(x), facts.discrete, strict=True)
+                self._facts = network.facts(keras.tree.map_structure(_spec, x))
+                pairs = zip(keras.tree.flatten(x), self._facts.discrete, strict=True)
                 tallies = [None if np.all(d) else _Tally(part, ~d) for part, d in pairs]
-            for tally, part in zip(tallies, keras.tree.flatten(x), strict=True):
+            flat = keras.tree.flatten(x)
+            for index, tally in enumerate(tallies):
                 if tally:
-                    tally.add(part)
+                    padded = self._facts.padded(index, flat)
+                    tally.add(
+                        flat[index] if padded is None else np.where(padded, np.nan, flat[index])
+                    )
         self.each = [tally.result() if tally else None for tally in tallies]
 
     @property
@@ -115,14 +119,21 @@ class Inputs:
         return values if keras.tree.is_nested(self._layout) else values[0]
 
     def corrupted(self, x: Tensors, kind: str, rng: np.random.Generator) -> Tensors:
-        def damaged(entry: Input | None, part: np.ndarray) -> np.ndarray:
-            result = entry.corrupted(part, kind, rng) if entry else part
-            for value in self.padding if entry and not entry.is_image else ():
-                result = np.where((part == value).all(-1, keepdims=True), part, result)
-            return result
-
         x = self.arranged(x)
-        return keras.tree.pack_sequence_as(x, list(map(damaged, self.each, keras.tree.flatten(x))))
+        flat = keras.tree.flatten(x)
+
+        def damaged(index: int, entry: Input | None) -> np.ndarray:
+            if entry is None:
+                return flat[index]
+            result, padded = (
+                entry.corrupted(flat[index], kind, rng),
+                self._facts.padded(index, flat),
+            )
+            return result if padded is None else np.where(padded, flat[index], result)
+
+        return keras.tree.pack_sequence_as(
+            x, list(itertools.starmap(damaged, enumerate(self.each)))
+        )
 
 
 def _spec(part: np.ndarray) -> keras.KerasTensor:
@@ -138,26 +149,16 @@ class _Tally:
                 self._channel_axis = 1 if ImageFormat(None).height_axis(first.shape[1:], "") else 3
             except ValueError:  # Its shape belies Keras's data format.
                 self._channel_axis = 1 if keras.config.image_data_format() == "channels_last" else 3
-        kept = self._channel_axis or first.ndim - 1 or None
-        self._axes = tuple(axis for axis in range(first.ndim) if axis != kept)
-        self._moves, self._count = moves, 0
-        # Sums are about the first batch's mean, so that a large mean loses no digits.
-        self._origin = first.mean(self._axes, np.float64, keepdims=True)
-        self._sum = self._squares = np.zeros_like(self._origin)
-        self._low, self._high = self._sum + np.inf, self._sum - np.inf
+        self._moves, self._is_one_column = moves, first.ndim == 1
+        self._moments = Moments(1 if first.ndim == 1 else first.shape[self._channel_axis or -1])
 
     def add(self, part: np.ndarray) -> None:
-        centred = part - self._origin
-        self._count += part.size // self._origin.size
-        self._sum = self._sum + centred.sum(self._axes, keepdims=True)
-        self._squares = self._squares + np.square(centred).sum(self._axes, keepdims=True)
-        self._low = np.minimum(self._low, part.min(self._axes, keepdims=True))
-        self._high = np.maximum(self._high, part.max(self._axes, keepdims=True))
+        part = np.moveaxis(part, self._channel_axis or -1, -1)
+        self._moments.add(part.reshape(-1, len(self._moments.count)))
 
     def result(self) -> Input:
-        mean = self._sum / self._count
-        std = np.sqrt(np.maximum(self._squares / self._count - mean**2, 0))
-        values = self._origin + mean, std * (self._high > self._low) * self._moves
-        shape = (-1, 1, 1) if self._channel_axis == 1 else (-1,) * (self._origin.ndim > 1)
-        arrays = (value.reshape(shape) for value in (*values, self._low, self._high))
+        found = self._moments
+        values = found.mean, found.std * self._moves, found.low, found.high
+        shape = (-1, 1, 1) if self._channel_axis == 1 else (-1,) * (not self._is_one_column)
+        arrays = (np.nan_to_num(value).reshape(shape) for value in values)
         return Input(self._channel_axis, self._moves, *arrays)

@@ -14,7 +14,7 @@ def held_out_examples(folders: Sequence[RunFolder], source: str | None, count: i
     source = source or record["settings"]["data"]
     data = load_data(record["settings"] | {"data": source}, record["data"])
     for folder in folders:
-        if folder.record()["data"]["fingerprint"] != data.fingerprint:
+        if folder.record()["data"].get("fingerprint") != data.fingerprint:
             raise UsageError(
                 f"{folder.path} was not trained on what {source} holds. Give runs on one data set, "
                 "and `data` if it has moved."

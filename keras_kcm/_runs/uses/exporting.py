@@ -9,8 +9,8 @@ import keras
 from keras_kcm._adapters.unwrap import network_of
 from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.progress import say
-from keras_kcm._runs import certificates
 from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.uses import certificates
 from keras_kcm.export import export_model, export_reusable
 from keras_kcm.robustness import export_vote
 
@@ -36,7 +36,7 @@ def export(
     if backbone and format != "reusable":
         raise UsageError("`backbone` is for fine-tuning. Add `format=reusable`.")
     model, data = folder.load_model(), folder.record()["data"]
-    if uint8 and (format in ("reusable", "vote") or len(data["example_shape"]) != 3):
+    if uint8 and (format in ("reusable", "vote") or len(data.get("example_shape", ())) != 3):
         raise UsageError(
             "`uint8` is for serving a model of images, and not its vote. Leave it out."
         )

@@ -1,0 +1,151 @@
+"""What one pass over some examples shows: how many they are, and which are copies of others."""
+
+import dataclasses
+from typing import Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+from scipy import stats
+
+from keras_kcm._core.errors import UsageError
+from keras_kcm._core.files import Json
+from keras_kcm._core.progress import progress
+from keras_kcm._core.types import Tensors
+from keras_kcm._data import pipeline
+from keras_kcm._data.dataset import Split
+
+MAX_BATCHES = 100_000  # Of a set that does not know its length.
+_SAMPLE_ROWS, _SAMPLE_COLUMNS, _LETTERS = 512, 1024, 256
+
+
+def row_hashes(batch: Tensors) -> tf.Tensor:
+    """An int64 for each example, which does not depend on its place."""
+    hashes = [tf.fingerprint(part) for part in keras.tree.flatten(batch)]
+    return tf.bitcast(tf.fingerprint(tf.concat(hashes, 1)), tf.int64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Census:
+    """Of a source.
+
+    Attributes:
+        checksum: Of its examples in any order.
+        inputs, examples: A hash for each row, without and with its target, whatever their dtypes.
+        sample: Some values of its first rows.
+    """
+
+    batches: int
+    checksum: int
+    has_one_shape: bool
+    inputs: np.ndarray
+    examples: np.ndarray
+    sample: np.ndarray
+
+    @classmethod
+    def of(cls, name: str, source: pipeline.Source, verbose: bool = False) -> Self:
+        data = pipeline.in_blocks(source)
+        total = int(data.cardinality()) if data.cardinality() >= 0 else None
+        summarise = tf.autograph.experimental.do_not_convert(_summary)
+        hashes: list[np.ndarray] = []
+        sample: list[np.ndarray] = []
+        shapes = set()
+        with progress(total, f"Reading {name}", " batches", verbose) as bar:
+            for found, values, shape, is_finite in data.map(summarise).as_numpy_iterator():
+                if not is_finite:
+                    raise UsageError(f"`{name}` holds NaN or infinity. Fill or drop such rows.")
+                if total is None and len(hashes) == MAX_BATCHES:
+                    raise UsageError(
+                        f"`{name}` has not ended after {MAX_BATCHES:,} batches. Pass one epoch of "
+                        "it, as by `take`, or state its length with `assert_cardinality`."
+                    )
+                hashes.append(found)
+                shapes.add(shape.tobytes())
+                if len(sample) < _SAMPLE_ROWS:
+                    sample += list(values[: _SAMPLE_ROWS - len(sample)])
+                bar.update()
+        if not sample:
+            raise UsageError(f"`{name}` is empty. Give it examples.")
+        exact, inputs, examples = np.concatenate(hashes).T
+        checksum = int(exact.astype(np.uint64).sum())
+        return cls(len(hashes), checksum, len(shapes) == 1, inputs, examples, np.array(sample))
+
+    @property
+    def rows(self) -> int:
+        return len(self.inputs)
+
+    def with_rows_of(self, other: "Census") -> "Census":
+        joined: Json = {
+            k: np.append(getattr(self, k), getattr(other, k)) for k in ("inputs", "examples")
+        }
+        return dataclasses.replace(self, **joined)
+
+    def has_copies(self) -> bool:
+        """Whether some rows are equal, and chance cannot explain it."""
+        inputs, counts = (np.unique(h, return_counts=True)[1] for h in (self.inputs, self.examples))
+        pairs = counts @ (counts - 1) / 2
+        # Equal inputs with other targets are separate observations, and so are a few categories.
+        has_other_targets = len(counts) - len(inputs) > np.sum(inputs > 1) / 20
+        if not pairs or has_other_targets or len(inputs) <= min(50, self.rows / 5):
+            return False
+        # The equal pairs to be expected of independent columns, with room for their dependence.
+        shares = [np.unique(values, return_counts=True)[1] for values in self.sample.T]
+        size = len(self.sample)
+        matches = np.array([n @ (n - 1) + 1 for n in shares]) / (size * (size - 1) + 1)
+        return bool(100 * self.rows**2 / 2 * matches.prod() < pairs)
+
+
+def _summary(*batch: Tensors) -> tuple[tf.Tensor, ...]:
+    def plain(part: tf.Tensor) -> tf.Tensor:
+        return part if part.dtype == tf.string else tf.cast(part, tf.float64)
+
+    def columns(part: tf.Tensor) -> tf.Tensor:
+        if part.dtype == tf.string:
+            part = tf.io.decode_raw(part, tf.uint8, fixed_length=_LETTERS)
+        return tf.cast(tf.reshape(part, [tf.shape(part)[0], -1]), tf.float32)
+
+    def rounded(part: tf.Tensor) -> tf.Tensor:
+        return plain(tf.cast(part, tf.float32) if part.dtype.is_floating else part)
+
+    flat, same = keras.tree.flatten(batch), keras.tree.map_structure(rounded, batch[:2])
+    hashes = tf.stack([row_hashes(batch), row_hashes(same[0]), row_hashes(same)], 1)
+    values = tf.concat(list(map(columns, keras.tree.flatten(batch[:2]))), 1)[:_SAMPLE_ROWS]
+    values = values[:, :: 1 + (tf.shape(values)[1] - 1) // _SAMPLE_COLUMNS]
+    values = tf.pad(values, [[0, 0], [0, _SAMPLE_COLUMNS - tf.shape(values)[1]]])
+    zeros = [tf.reduce_sum(plain(0 * part)) for part in flat if part.dtype.is_floating]
+    shape = tf.concat([tf.shape(part)[1:] for part in flat], 0)
+    return hashes, values, shape, tf.math.is_finite(sum(zeros, np.float64(0)))
+
+
+def hold_out(
+    split: Split, fraction: float, copies_together: bool, strata: np.ndarray | None = None
+) -> tuple[Split, Split]:
+    """As `Split.hold_out`. A copy of a training row would be scored as if it were unseen."""
+    found = Census.of("x_train", split) if copies_together else None
+    if found is None or not found.has_copies():
+        return split.hold_out(fraction, None, strata)
+    # Where each class is one input, as a category is, there is no other to test on.
+    has_others = len(set(found.inputs)) > len(set(split.y if strata is None else strata))
+    return split.hold_out(fraction, found.inputs if has_others else None, strata)
+
+
+def shared_rows(name: str, train: Census, held_out: Census) -> str | None:
+    """Raises if held-out rows are copies of training rows. Returns a sentence on a few strays."""
+    shared = int(np.isin(held_out.examples, train.examples).sum())
+    if not shared:
+        return None
+    # By chance, a new row is in the training set as often as one of its own rows is there twice.
+    counts = np.unique(train.examples, return_counts=True)[1]
+    repeated = counts[counts > 1].sum()
+    rate, share = (repeated + 1) / (train.rows + 2), shared / held_out.rows
+    is_too_many = share > 2 * rate and stats.binom.sf(shared - 1, held_out.rows, rate) < 1e-6
+    if not is_too_many and not train.with_rows_of(held_out).has_copies():
+        return None
+    found = f"{shared:,} of the {held_out.rows:,} {name} examples are also training examples"
+    if share < 0.01 and repeated and not is_too_many:  # As in many public sets.
+        return f"{found}."
+    raise UsageError(
+        f"{found}, more than chance explains, so they would reward learning by heart. Remove the "
+        "copies from one side. A `shuffle` before `take` or `skip` needs "
+        "`reshuffle_each_iteration=False`."
+    )
