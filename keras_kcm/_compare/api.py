@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ from keras_kcm._runs.problem import Fit, Problem
 from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import OPTIONS
 from keras_kcm._runs.start import ModelSource, Start
+from keras_kcm.models import KCM
 
 _RECIPE = ("optimizer", "learning_rate", "weight_decay", "pad", "flip")
 _OF_TRAINING = (*_RECIPE, "validation", "consistency", "gradient_samples", "share_noise", "mix")
@@ -149,7 +151,14 @@ def compare(
         merged = study.merged(study.stored_options(folder, given, overwrite), given)
         # A run's model is compiled for `evaluate` alone.
         is_a_run = isinstance(model, str | os.PathLike) and RunFolder.around(Path(model))
-        start = Start(model, merged.get("keep_weights", True), compile=not is_a_run)
+        # Earlier releases stored `keep_weights=False` for a function too, and ignored it.
+        is_a_function = callable(model) and not isinstance(model, keras.Layer)
+        start = Start(
+            model,
+            (given if is_a_function else merged).get("keep_weights", True),
+            compile=not is_a_run,
+        )
+        _refuse_own_steps(start, trains=merged.get("epochs") != 0)
         stack.enter_context(_in_its_scope(start.model))
         stack.callback(start.restore)
         asked = [name for name in _RECIPE if name in given]
@@ -193,6 +202,20 @@ def _refuse_training(given: Options, is_fresh: bool) -> None:
             f"`epochs=0` trains nothing, and chooses on the examples that come first. Leave "
             f"`{name}` out."
         )
+
+
+def _refuse_own_steps(start: Start, trains: bool) -> None:
+    """The runs are plain `KCM`s around the base, and would pass these over."""
+    names = ["test_step", "compute_loss", "compute_metrics", *["train_step"] * trains]
+    for model, name in itertools.product((start.model, start.base), names):
+        stock = getattr(keras.Model, name), getattr(KCM, name)
+        if getattr(type(model), name, stock[0]) not in stock:
+            raise UsageError(
+                f"'{model.name}' has its own `{name}`, which `compare` cannot run with each "
+                "candidate. Express it through `compile` and `add_loss`."
+            )
+    if start.model is not start.base and type(start.model).call is not KCM.call:
+        raise UsageError(f"'{start.model.name}' has its own `call`. Move that into its base.")
 
 
 def _require_a_new_optimizer(model: keras.Model) -> None:

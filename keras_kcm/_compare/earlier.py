@@ -36,7 +36,7 @@ def _to_a_run(folder: RunFolder, fit: Json, study: Json, options: Options) -> No
     sizes = next(value for key, value in study["identity"].items() if "examples" in key)
     record = {
         "format_version": FORMAT_VERSION,
-        "settings": shared | settings.checked(own),
+        "settings": settings.checked(shared | own),
         "data": {},
     }
     record["identity"] = {"the examples": {name: found[:2] for name, found in sizes.items()}}

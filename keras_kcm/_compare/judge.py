@@ -79,7 +79,8 @@ class Judge:
             raise UsageError("A metric keeps its state in a `tf.Variable`. Use `add_variable`.")
         self.held = list(traced.variables)
         self.digest = digests.digest(digests.of_graph(traced), [v.numpy() for v in self.held])
-        self.metric = _monitored(self._results(self.start()), monitor)
+        results = self._results(self.start())
+        self.metric = _monitored({name: results[name] for name in self._names}, monitor)
         self.sign = self._sign(arguments.choice("mode", mode, MODES))
 
     def start(self) -> list[tf.Tensor]:
@@ -149,8 +150,9 @@ class Judge:
             found = {name: tf.cast(value, "float64") for name, value in found.items()}
             return found | {"loss": values[-1][0] / values[-1][1]}
 
-        names = results([value[0] for value in state])
-        return tf.map_fn(results, state, fn_output_signature=dict.fromkeys(names, tf.float64))
+        self._names = list(results([value[0] for value in state]))  # In the order of `compile`.
+        dtypes = dict.fromkeys(self._names, tf.float64)
+        return tf.map_fn(results, state, fn_output_signature=dtypes)
 
     def _sign(self, mode: str) -> int:
         """`EarlyStopping` is asked, also without the name of an output in front."""

@@ -83,12 +83,9 @@ class Search:
         runs = {
             _name(c, seed): self._run(c, seed) for c in self._candidates for seed in self._seeds
         }
-        for name, run in runs.items():
-            if not overwrite and not (folder := RunFolder(self._out / name)).successor.finished:
-                trainer.check(run, folder)
         unseen = ["corruptions"] * (self._options["corruptions"] == _FUNCTIONS)
         unseen = [f"{name} in your own Python" for name in problem.in_users_python() + unseen]
-        study.begin(self._options, unseen, list(runs))
+        study.begin(self._options, runs, unseen)
         verbose = verbose and problem.devices.is_chief
         say(f"Comparing {len(self.rows)} settings over {len(self._seeds)} seed(s).", verbose)
 
@@ -176,8 +173,9 @@ class Search:
         """Raises if the weights may have seen the rows that we hold out."""
         problem = self._problem
         biases = [weight for weight in problem.serving_base.weights if weight.name == "bias"]
-        if problem.start.kind != "weights" or (biases and not biases[-1].numpy().any()):
+        if problem.start.kind == "fresh" or (biases and not biases[-1].numpy().any()):
             return  # No training leaves the last bias at 0.
+        problem.start.reset(0)
         rows = self._batches("train").take(-(-_ROWS_TO_RECALL // problem.evaluation_batch))
         if self._scorer.beats_a_constant(self._erm.for_serving(), rows):
             raise UsageError(
@@ -248,7 +246,7 @@ class Search:
         sizes = {f"{name}_examples": examples.rows(name) for name in examples.splits}
         numbers = {"format_version": files.FORMAT_VERSION, "name": "compare", "settings": shown}
         numbers["data"] = {"class_names": examples.class_names, **sizes}
-        numbers["start"] = problem.start.kind if problem.is_own else "function"
+        numbers["start"] = "stored" if problem.start.is_replaced else problem.start.kind
         numbers["scoring"] = self._scorer.describe() | {"choose_by": self._options["choose_by"]}
         numbers |= {"notes": self._notes, "versions": run_folder.versions(), "seeds": self._seeds}
         numbers["rows"] = self.rows

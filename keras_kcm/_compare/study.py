@@ -11,9 +11,11 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
 from keras_kcm._core.store import Store
 from keras_kcm._reports.numbers import STUDY, claim
-from keras_kcm._runs import settings
+from keras_kcm._runs import settings, trainer
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.problem import Problem
+from keras_kcm._runs.run import Run
+from keras_kcm._runs.run_folder import RunFolder
 
 DEFAULTS: Options = {"validation": 0.2, "seeds": 3, "seed": 0, "choose_by": "clean", "mode": "auto"}
 # In the options of a comparison, each of these is a list of values to try.
@@ -92,17 +94,26 @@ class Study:
     @property
     def _has_own_weights(self) -> bool:
         problem = self.problem
-        return problem.in_python and problem.fit.is_kept and problem.start.kind == "weights"
+        trains = problem.in_python and problem.fit.is_kept and problem.settings.epochs > 0
+        return trains and problem.start.kind == "weights"
 
-    def begin(self, options: Options, unseen: list[str], runs: list[str]) -> None:
-        """`unseen` names the user's Python that the results depend on."""
+    def begin(self, options: Options, runs: dict[str, Run], unseen: list[str]) -> None:
+        """Checks the stored runs. `unseen` names the user's Python that the results depend on."""
         data = self.problem.examples.dataset
         marks = {"options": options, "identity": [self.problem.identity, data and data.fingerprint]}
         marks = json.loads(json.dumps(marks))
         is_same = marks.items() <= self._before.items() and not self._is_unseen
-        self.to_replace = (is_same and self._before["to_replace"]) or runs if self.overwrite else []
+        left = self._before["to_replace"] * is_same
+        self.to_replace = (left or list(runs)) if self.overwrite else []
+        # An overwrite may be for a change in that Python, and no run from before it then counts.
+        generation = self._before.get("generation", 0) + (self.overwrite and not left)
+        if self.problem.in_users_python():
+            self.problem.identity["the overwrite that it belongs to"] = generation
+        for name, run in runs.items():
+            if not self.overwrite and not (folder := RunFolder(self.out / name)).successor.finished:
+                trainer.check(run, folder)
         self._content: Json = {"format_version": files.FORMAT_VERSION, "name": "compare", **marks}
-        self._content |= {"unseen": unseen, "to_replace": self.to_replace}
+        self._content |= {"unseen": unseen, "generation": generation, "to_replace": self.to_replace}
         if not self.problem.devices.is_chief:
             return
         if self._has_own_weights and not is_same:

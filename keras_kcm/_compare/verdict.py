@@ -16,6 +16,7 @@ from keras_kcm.noise import config as noise_config
 _BY = {"clean": "", "corrupted": " on corrupted inputs", "both": ", clean and corrupted"}
 _STARTS = {
     "weights": "the model's own weights, so the intervals are for those",
+    "stored": "the weights stored when the comparison began, not the model's present ones",
     "function": "a model built under its seed",
     "fresh": "fresh trainable layers",
 }

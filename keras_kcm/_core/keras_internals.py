@@ -200,6 +200,7 @@ class Trainer(keras.Model):
         across workers, and when the replicas' batches differ in size. One local batch serves.
         """
         if self.distribute_strategy.num_replicas_in_sync > 1 and iterator is not None:
+            iterator.reset()  # That of `validation_data` was read to its end in the last epoch.
             for _, _, batches in iterator:
                 data_batch = keras.tree.map_structure(self._first_local, next(batches))
                 break

@@ -16,7 +16,7 @@ from keras_kcm._data import pipeline
 from keras_kcm._data.dataset import Split
 
 MAX_BATCHES = 100_000  # Of a set that does not know its length.
-_SAMPLE_ROWS, _SAMPLE_COLUMNS, _LETTERS = 512, 1024, 256
+_SAMPLE_VALUES, _SAMPLE_COLUMNS, _LETTERS = 2**21, 1024, 256
 
 
 def row_hashes(batch: Tensors) -> tf.Tensor:
@@ -49,7 +49,7 @@ class Census:
         summarise = tf.autograph.experimental.do_not_convert(_summary)
         hashes: list[np.ndarray] = []
         sample: list[np.ndarray] = []
-        shapes = set()
+        shapes, room = set(), _SAMPLE_VALUES
         with progress(total, f"Reading {name}", " batches", verbose) as bar:
             for found, values, shape, is_finite in data.map(summarise).as_numpy_iterator():
                 if not is_finite:
@@ -61,14 +61,15 @@ class Census:
                     )
                 hashes.append(found)
                 shapes.add(shape.tobytes())
-                if len(sample) < _SAMPLE_ROWS:
-                    sample += list(values[: _SAMPLE_ROWS - len(sample)])
+                if room > 0 and (not sample or values.shape[1] == sample[0].shape[1]):
+                    sample.append(values)
+                    room -= values.size
                 bar.update()
         if not sample:
             raise UsageError(f"`{name}` is empty. Give it examples.")
         exact, inputs, examples = np.concatenate(hashes).T
         checksum = int(exact.astype(np.uint64).sum())
-        return cls(len(hashes), checksum, len(shapes) == 1, inputs, examples, np.array(sample))
+        return cls(len(hashes), checksum, len(shapes) == 1, inputs, examples, np.vstack(sample))
 
     @property
     def rows(self) -> int:
@@ -82,17 +83,22 @@ class Census:
 
     def has_copies(self) -> bool:
         """Whether some rows are equal, and chance cannot explain it."""
-        inputs, counts = (np.unique(h, return_counts=True)[1] for h in (self.inputs, self.examples))
-        pairs = counts @ (counts - 1) / 2
+        inputs, examples = (
+            np.unique(h, return_counts=True)[1] for h in (self.inputs, self.examples)
+        )
         # Equal inputs with other targets are separate observations, and so are a few categories.
-        has_other_targets = len(counts) - len(inputs) > np.sum(inputs > 1) / 20
-        if not pairs or has_other_targets or len(inputs) <= min(50, self.rows / 5):
+        has_other_targets = len(examples) - len(inputs) > np.sum(inputs > 1) / 20
+        if examples.max() == 1 or has_other_targets or len(inputs) <= min(50, self.rows / 5):
             return False
-        # The equal pairs to be expected of independent columns, with room for their dependence.
-        shares = [np.unique(values, return_counts=True)[1] for values in self.sample.T]
-        size = len(self.sample)
-        matches = np.array([n @ (n - 1) + 1 for n in shares]) / (size * (size - 1) + 1)
-        return bool(100 * self.rows**2 / 2 * matches.prod() < pairs)
+        # Chance that repeats whole rows also repeats their most varied half, in rows that differ.
+        _, firsts, counts = np.unique(
+            row_hashes(self.sample).numpy(), return_index=True, return_counts=True
+        )
+        distinct = self.sample[firsts]
+        variety = np.count_nonzero(np.diff(np.sort(distinct, 0), axis=0), 0)
+        half = np.argsort(-variety, kind="stable")[: max(np.count_nonzero(variety) // 2, 1)]
+        near = len(distinct) - len(np.unique(row_hashes(distinct[:, half])))
+        return bool(near <= np.sum(counts > 1) / 2)
 
 
 def _summary(*batch: Tensors) -> tuple[tf.Tensor, ...]:
@@ -109,9 +115,8 @@ def _summary(*batch: Tensors) -> tuple[tf.Tensor, ...]:
 
     flat, same = keras.tree.flatten(batch), keras.tree.map_structure(rounded, batch[:2])
     hashes = tf.stack([row_hashes(batch), row_hashes(same[0]), row_hashes(same)], 1)
-    values = tf.concat(list(map(columns, keras.tree.flatten(batch[:2]))), 1)[:_SAMPLE_ROWS]
+    values = tf.concat(list(map(columns, keras.tree.flatten(batch[:2]))), 1)
     values = values[:, :: 1 + (tf.shape(values)[1] - 1) // _SAMPLE_COLUMNS]
-    values = tf.pad(values, [[0, 0], [0, _SAMPLE_COLUMNS - tf.shape(values)[1]]])
     zeros = [tf.reduce_sum(plain(0 * part)) for part in flat if part.dtype.is_floating]
     shape = tf.concat([tf.shape(part)[1:] for part in flat], 0)
     return hashes, values, shape, tf.math.is_finite(sum(zeros, np.float64(0)))

@@ -54,7 +54,7 @@ def fit(
             epochs=left.stop,
             steps_per_epoch=pipeline.num_steps(splits["train"], settings.batch_size),
             callbacks=keras.callbacks.CallbackList(
-                callbacks, add_history=True, model=AsTheirModel(model), **sizes
+                callbacks, add_history=True, model=AsTheirModel(model, folder), **sizes
             ),
             class_weight=problem.fit.class_weight,
             shuffle=False,

@@ -9,9 +9,9 @@ from keras_kcm._core.types import Tensors
 from keras_kcm.layers._network.inputs import conform, declared_inputs
 from keras_kcm.layers._network.network import Network
 
-MODEL, WEIGHTS = "the model", "the starting weights"
+MODEL, WEIGHTS, DRAWN = "the model", "the starting weights", "the starting weights that it draws"
 OPTIMIZER, LOSS = "the optimiser", "the loss or the metrics"
-TRACED = MODEL, OPTIMIZER, LOSS  # Each version of Keras traces a graph of its own.
+BY_VERSION = MODEL, OPTIMIZER, LOSS, DRAWN  # Each version of Keras may trace and draw its own way.
 
 
 def of_weights(model: keras.Model) -> str:

@@ -190,7 +190,8 @@ class Problem:
         if not (self.is_own and self.fit.is_kept):
             return {}
         self.start.reset(0)
-        found: Json = {identity.WEIGHTS: identity.of_weights(self.start.base)}
+        title = identity.WEIGHTS if self.start.kind == "weights" else identity.DRAWN
+        found: Json = {title: identity.of_weights(self.start.base), "the start": self.start.kind}
         found[identity.MODEL] = self._traced_model[0]
         if self.in_python:
             counts = self.examples.census

@@ -86,8 +86,7 @@ class RunFolder(Store):
         known = record.setdefault("identity", {})
         began = record.get("versions", {})
         if (began.get("keras"), began.get("tensorflow")) != (keras.__version__, tf.__version__):
-            drawn = [] if record["settings"].get("keep_weights") else [identity.WEIGHTS]
-            record["identity"] = {k: known[k] for k in known.keys() - {*identity.TRACED, *drawn}}
+            record["identity"] = {k: v for k, v in known.items() if k not in identity.BY_VERSION}
         return record | {"settings": as_stored(record["settings"])}
 
     def stored_options(self) -> Options:
@@ -129,11 +128,13 @@ class RunFolder(Store):
                 )
         elif changes := self.differences(now):
             state = "a finished" if self.finished else "an unfinished"
+            is_stored = "the examples" in now["identity"] and now["settings"]["epochs"] > 0
+            hint = " `resume=True` goes on from the stored weights."
             raise UsageError(
                 f"{self.path} holds {state} run with other settings: {'; '.join(changes)}. "
                 "Repeat its settings, choose another `out`, or pass `overwrite=True`."
-                + " `resume=True` goes on from the stored weights."
-                * (identity.WEIGHTS in changes[-1] and "the examples" in now["identity"])
+                + hint
+                * (is_stored and changes == [f"it differs in {identity.WEIGHTS}"])
             )
 
     def save_checkpoint(self, variables: Sequence[keras.Variable], history: History) -> None:

@@ -46,6 +46,7 @@ class Start:
         model: As it was given, or what the function built under the seed `first`.
         base: That model without any smoothing.
         kind: "function", "weights" for those that it has, or "fresh" for new trainable layers.
+        is_replaced: Whether `load` has brought other weights than those.
     """
 
     def __init__(
@@ -56,7 +57,8 @@ class Start:
         if isinstance(source, str | os.PathLike):
             source = load(Path(source), compile)
         elif callable(source) and not isinstance(source, keras.Layer):
-            self.kind, self._function, source = "function", source, source()
+            self._function, source = source, source()
+            self.kind = "function" if keep_weights else "fresh"
             require_layer("model", source)
         if not isinstance(source, keras.Model):
             raise TypeError(
@@ -66,7 +68,7 @@ class Start:
         self.model, self.base = source, base_and_noise(source)[0]
         self._seeds: dict[int, _Beginning] = {}
         self._stored: list[tuple[keras.Variable, np.ndarray]] = []
-        self._snapshot = Snapshot(())
+        self._snapshot, self.is_replaced = Snapshot(()), False
         self._outside: list[Snapshot] = []
 
     def borrow(self, examples: Tensors, with_optimizer: bool) -> None:
@@ -94,9 +96,8 @@ class Start:
         self.restore(beginning.snapshot)
         for variable, value in (*self._stored, *beginning.values):
             variable.assign(value)
-        weights = set(map(id, self.base.weights))
         for variable in self.base.variables if seed and self.kind != "function" else ():
-            if id(variable) not in weights:  # The state of a seed generator.
+            if _is_a_seed(variable):
                 key, count = variable.numpy().tolist()
                 variable.assign([(key + seed * _SEED_STRIDE) % _SEED_RANGE, count])
         keras.utils.set_random_seed(seed)
@@ -112,6 +113,8 @@ class Start:
             values = [file[f"arr_{index}"] for index in range(len(file.files))]
         if [value.shape for value in values] == [tuple(v.shape) for v in self.base.variables]:
             self._stored = list(zip(self.base.variables, values, strict=True))
+            pairs = (pair for pair in self._stored if not _is_a_seed(pair[0]))
+            self.is_replaced = not all(np.array_equal(v.numpy(), value) for v, value in pairs)
 
     def _beginning(self, seed: int) -> _Beginning:
         if seed not in self._seeds:
@@ -152,6 +155,10 @@ class Start:
                 optimizer.build(base_and_noise(model)[0].trainable_variables)
             owners += [optimizer, getattr(optimizer, "inner_optimizer", None)]
         return Snapshot(owners)
+
+
+def _is_a_seed(variable: keras.Variable) -> bool:
+    return variable.name == "seed_generator_state"
 
 
 def call(model: keras.Model, examples: Tensors) -> Tensors:

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import keras
 
-from keras_kcm._adapters.unwrap import base_and_noise
 from keras_kcm._core import arguments
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.progress import say
 from keras_kcm._data import sources
-from keras_kcm._runs import devices, settings, start
+from keras_kcm._runs import devices, settings
 from keras_kcm._runs.devices import Devices
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.problem import Problem
@@ -91,9 +90,10 @@ def prepare(args: argparse.Namespace, options: Options, record: Json) -> Problem
         say("--views mirrors images. Leave it out if a mirror changes a class.", place.is_chief)
     elif may_differ and not is_own and data.example_shape[2] == 3:
         say("Images are not mirrored. If a mirror keeps their class, --flip helps.", place.is_chief)
-    if is_own and len(data.example_shape) == 3:
-        _require_known_pixels(options, is_stated=bool(options.get("pixel_max") or earlier))
     problem = Problem.of(options, data, place)
+    if is_own and len(data.example_shape) == 3:
+        _require_known_pixels(problem.serving_base, bool(options.get("pixel_max") or earlier))
+        say(f"The model gets pixels from 0 to {problem.settings.pixel_max}; --pixel-max sets that.")
     if is_own:
         base = problem.serving_base
         trains = sum(math.prod(weight.shape) for weight in base.trainable_weights)
@@ -119,12 +119,10 @@ def say_kept(stored: Options, given: Options, problem: Problem) -> None:
     say(f"Kept from what is stored: {' '.join(kept)}", bool(kept))
 
 
-def _require_known_pixels(options: Options, is_stated: bool) -> None:
+def _require_known_pixels(model: keras.Model, is_stated: bool) -> None:
     """Images are read as floats in [0, 1], which a model made for bytes would misread."""
-    model = base_and_noise(start.load(Path(options["model"]), compile=False))[0]
-    if any(
-        x is not None and x.dtype == "uint8" for x in keras.tree.flatten(declared_inputs(model))
-    ):
+    inputs = keras.tree.flatten([declared_inputs(part) for part in all_layers(model)])
+    if any(x is not None and x.dtype == "uint8" for x in inputs):
         raise UsageError(
             "The model's input is uint8, and the command line gives it floats. Declare it as "
             "float32 and add `pixel_max=255`, or pass your own arrays to `kcm.compare`."
@@ -136,7 +134,6 @@ def _require_known_pixels(options: Options, is_stated: bool) -> None:
             "`pixel_max=255` if it takes pixels from 0 to 255, or `pixel_max=1` if it takes them "
             "in [0, 1]."
         )
-    say(f"The model gets pixels from 0 to {options.get('pixel_max') or 1}; --pixel-max sets that.")
 
 
 def _several(kind: type) -> Callable[[str], list[object]]:

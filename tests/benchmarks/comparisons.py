@@ -1,4 +1,4 @@
-"""`kcm.compare` on a regression, on an imbalanced stream and on random labels, and its memory.
+"""`kcm.compare` on a regression, on an imbalanced stream and on random labels; its memory and time.
 
     python -m tests.benchmarks.comparisons [--uci DIR] [PART...]
 
@@ -6,14 +6,20 @@ DIR is as for the regression benchmark. The reports go to `runs/bench-PART`.
 """
 
 import argparse
+import functools
+import json
 import multiprocessing
 import os
 import resource
+import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
+from sklearn.datasets import load_digits
 
 import keras_kcm as kcm
 from tests.benchmarks.regression import load
@@ -31,7 +37,11 @@ def network(features, activation, loss, metric, width=64):
 def rmse(uci):
     """Concrete's strength, with early stopping."""
     data = load(uci, "concrete", None)
-    model = network(data[0].shape[1], None, "mse", keras.metrics.RootMeanSquaredError(name="rmse"))
+
+    def model():
+        metric = keras.metrics.RootMeanSquaredError(name="rmse")
+        return network(data[0].shape[1], None, "mse", metric)
+
     stopping = keras.callbacks.EarlyStopping(patience=10, restore_best_weights=True)
     options = {"callbacks": [stopping], "epochs": 60, "out": "runs/bench-rmse", "verbose": False}
     for choose_by in ("clean", "corrupted"):
@@ -46,7 +56,9 @@ def auc(uci):
         pairs = x.astype("float32"), (values > np.quantile(y, 0.95)).astype("float32")
         return tf.data.Dataset.from_tensor_slices(pairs).batch(128)
 
-    model = network(8, "sigmoid", "binary_crossentropy", keras.metrics.AUC(name="auc"))
+    def model():
+        return network(8, "sigmoid", "binary_crossentropy", keras.metrics.AUC(name="auc"))
+
     sets = {"validation": stream(x[4000:], y[4000:]), "x_test": stream(x_test, y_test)}
     options = {"class_weight": {0: 1, 1: 10}, "epochs": 20, "out": "runs/bench-auc", **QUICK}
     print(kcm.compare(model, stream(x[:4000], y[:4000]), monitor="auc", **sets, **options))
@@ -80,13 +92,67 @@ def chance(_):
     for seed in range(20):
         rng = np.random.default_rng(seed)
         x, y = rng.normal(size=(400, 10)), rng.integers(0, 2, 400)
-        model = network(10, "sigmoid", "binary_crossentropy", "accuracy", width=16)
+        model = functools.partial(network, 10, "sigmoid", "binary_crossentropy", "accuracy", 16)
         rules.append(kcm.compare(model, x, y, validation=0.5, **options).rule)
         keras.backend.clear_session()
     print(f"On random labels the verdict was ERM {rules.count('erm')} times in {len(rules)}.")
 
 
-PARTS = {"rmse": rmse, "auc": auc, "memory": memory, "chance": chance}
+def attention_peak_gib(compares):
+    x = keras.Input((400, 8))
+    steps = keras.layers.MultiHeadAttention(4, 8)(x, x)
+    outputs = keras.layers.Dense(2, "softmax")(keras.layers.GlobalAveragePooling1D()(steps))
+    model = keras.Model(x, outputs)
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    x, y = np.random.default_rng(0).normal(size=(600, 400, 8)), np.arange(600) % 2
+    if compares:
+        options = {"noise": 0.1, "alpha": 0, "seeds": 1, "epochs": 1, "corruptions": [], **QUICK}
+        kcm.compare(model, x, y, validation=0.5, batch_size=8, **options)
+    else:
+        model.fit(x, y, 8, validation_split=0.5, verbose=0)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def small_batches(_):
+    for name, compares in ("fit", False), ("compare", True):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            peak = process.submit(attention_peak_gib, compares).result()
+        print(f"{name}, with attention over 400 steps in batches of 8: peak {peak:.2f} GiB")
+
+
+def speed(_):
+    """CPU time of a default comparison on digits, over that of a bare fit for each training run."""
+    digits = load_digits()
+    x, y = np.float32(digits.images[..., None] / 16), digits.target
+
+    def convnet():
+        steps = [keras.layers.Conv2D(width, 3, activation="relu") for width in (16, 32)]
+        head = [keras.layers.Flatten(), keras.layers.Dense(10, "softmax")]
+        model = keras.Sequential([keras.Input((8, 8, 1)), *steps, *head])
+        model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        return model
+
+    def bare_fit():
+        start = time.process_time()
+        convnet().fit(x[:1300], y[:1300], epochs=10, validation_split=0.2, verbose=0)
+        return time.process_time() - start
+
+    bare = [bare_fit() for _ in range(4)][1:]
+    with tempfile.TemporaryDirectory() as out:
+        start = time.process_time()
+        kcm.compare(convnet, x[:1300], y[:1300], x[1300:], y[1300:], out=out, verbose=False)
+        spent = time.process_time() - start
+        rows = json.loads(Path(out, "numbers.json").read_text())["rows"]
+    bare += [bare_fit() for _ in range(3)]
+    fits = sum(len(row["runs"]) for row in rows if not row.get("inference_only"))
+    ratio = spent / (fits * np.mean(bare))
+    print(
+        f"{spent:.0f} s for {fits} fits; a bare one takes {np.mean(bare):.2f} s: {ratio:.2f} times."
+    )
+
+
+PARTS = {"rmse": rmse, "auc": auc, "memory": memory, "small-batches": small_batches}
+PARTS |= {"chance": chance, "speed": speed}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -83,7 +83,7 @@ def test_compare(compared):
         assert row["test"] == pytest.approx([result["test_accuracy"] for result in results])
         means[row["label"]] = np.mean([result["validation_accuracy"] for result in results])
     assert len(means) == 4 and min(means.values()) > 0.7
-    assert numbers["verdict"]["label"] == "ERM" and "One seed" in numbers["verdict"]["summary"]
+    assert numbers["verdict"]["label"] == "ERM" and "One seed" in str(numbers["verdict"]["notes"])
     for name in ("gains.png", "trade-off.png", "learning-curves.png"):
         assert np.ptp(Image.open(compared / name).convert("L")) > 100
 

@@ -5,6 +5,7 @@ import json
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from sklearn.datasets import load_digits
 
 import keras_kcm as kcm
@@ -74,12 +75,24 @@ def test_an_optimiser_that_has_taken_steps_is_refused_unless_nothing_trains():
 
 def test_trained_weights_need_rows_that_they_have_not_seen():
     model = ways.loaded_weights().model
-    with pytest.raises(ValueError, match=r"already trained.*`validation=\(x, y\)`"):
-        kcm.compare(model, *CLASSES, **BRIEF)
+    for source in model, lambda: model:
+        with pytest.raises(ValueError, match=r"already trained.*`validation=\(x, y\)`"):
+            kcm.compare(source, *CLASSES, **BRIEF)
     quiet = BRIEF | {"corruptions": [], "epsilon": 0}
     kept, fresh = (kcm.compare(model, *CLASSES, keep_weights=k, **quiet) for k in (True, False))
     assert kept.erm_scores["log_loss"] < 0.3 < fresh.erm_scores["log_loss"]
     assert "the model's own weights" in str(kept) and "fresh trainable layers" in str(fresh)
+
+
+@pytest.mark.parametrize("kind", [kcm.KCM, keras.Sequential])
+def test_a_loss_that_the_runs_would_pass_over_is_refused(kind):
+    class Doubling(kind):
+        def compute_loss(self, *args, **kwargs):
+            return 2 * super().compute_loss(*args, **kwargs)
+
+    model = Doubling(ways.network() if kind is kcm.KCM else [ways.network()])
+    with pytest.raises(ValueError, match="its own `compute_loss`"):
+        kcm.compare(ways.compiled(model), *CLASSES, **BRIEF)
 
 
 def test_another_strategys_scope_is_refused(mirrored):
@@ -122,16 +135,20 @@ def test_each_candidate_is_traced_once_and_keeps_to_the_batch_size():
 
     class Spy(keras.Layer):
         def call(self, x):
-            calls.append(x.shape[0])
+            calls.append(x.shape)
+            tf.debugging.assert_less_equal(tf.shape(x)[0], 2 * 8)  # Two draws share a pass.
             return x
 
     def count(seeds):
         calls.clear()
-        options = BRIEF | {"seeds": seeds, "batch_size": 4}
-        kcm.compare(ways.compiled(ways.network(Spy())), *CLASSES, **options)
+        options = BRIEF | {"seeds": seeds, "batch_size": 8, "corruptions": "gaussian"}
+        model = keras.Sequential([keras.Input((4,)), Spy(), keras.layers.Dense(2, "softmax")])
+        kcm.compare(
+            ways.compiled(model), X[:24], Y[:24], validation=(X[24:48], Y[24:48]), **options
+        )
         return len(calls)
 
-    assert count(1) == count(3)
+    assert count(1) == count(2)
 
 
 @pytest.mark.slow

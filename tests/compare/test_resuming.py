@@ -76,18 +76,20 @@ def test_an_interrupted_fit_goes_on_exactly_from_the_stored_start(finished, tmp_
         kcm.compare(regressor(), *VALUES, out=tmp_path, **BRIEF | {"epochs": 3})
     with pytest.raises(ValueError, match=r"the starting weights.*`resume=True`"):
         kcm.compare(model := with_other_weights(), *VALUES, out=tmp_path)
-    assert kcm.compare(model, *VALUES, out=tmp_path, resume=True) == finished[1]
+    verdict = kcm.compare(model, *VALUES, out=tmp_path, resume=True)
+    assert verdict.table == finished[1].table and verdict.scores == finished[1].scores
+    assert "the weights stored when" in str(verdict)
     assert begun == [0, 1, 2, 2, 0, 1, 2]
     np.testing.assert_array_equal(model.get_weights()[0], with_other_weights().get_weights()[0])
 
 
 def test_a_callback_in_python_needs_the_users_word_and_an_overwrite_resumes(finished, out):
     class Rates:
-        value, fits = 1e-5, 0
+        value = 1e-5
 
         def rate(self, epoch, _):
-            self.fits += epoch == 0
-            if self.fits == 2:
+            fits.append(epoch)
+            if len(fits) == 2:
                 raise KeyboardInterrupt
             return self.value
 
@@ -95,14 +97,21 @@ def test_a_callback_in_python_needs_the_users_word_and_an_overwrite_resumes(fini
         callbacks = [keras.callbacks.LearningRateScheduler(rates.rate)]
         return kcm.compare(regressor(), *VALUES, callbacks=callbacks, out=out, **BRIEF, **options)
 
-    rates = Rates()
+    rates, fits = Rates(), []
     with pytest.raises(KeyboardInterrupt):
         compare(overwrite=True)
+    with pytest.raises(ValueError, match="other settings"):
+        compare(resume=True)
     assert compare(overwrite=True, resume=True).score > finished[1].score
-    assert rates.fits == 3 and rows_of(out)[1]["test"] != rows_of(finished[0])[1]["test"]
+    assert len(fits) == 3 and rows_of(out)[1]["test"] != rows_of(finished[0])[1]["test"]
     rates.value = 0.1
     with pytest.raises(ValueError, match="callbacks in your own Python"):
         compare()
+    fits.clear()  # From here on, nothing but the overwrite tells the old runs from the new.
+    with pytest.raises(KeyboardInterrupt):
+        compare(overwrite=True)
+    with pytest.raises(ValueError, match="the overwrite that it belongs to"):
+        compare(resume=True)
 
 
 def test_the_recipe_notices_another_activation_or_a_compile(tmp_path, monkeypatch):

@@ -71,6 +71,8 @@ def test_a_metric_is_found_by_name_and_never_guessed_at():
     model.compile("sgd", "binary_crossentropy", metrics=[keras.metrics.AUC(5000), closeness])
     expected = metrics.roc_auc_score(Y, model(X))
     assert scores(model, data, "AUC")["score"][0] == pytest.approx(expected, abs=2e-3)
+    model.compile("sgd", "binary_crossentropy", metrics=["mse", "accuracy", closeness])
+    assert scorer(model, data).judge.metric == "mse"
     with pytest.raises(ValueError, match="whether a higher closeness"):
         scorer(model, data, "closeness")
     with pytest.raises(ValueError, match=r"closeness.*got 'f1'"):

@@ -64,7 +64,7 @@ def segmentation():
     )
     iou = keras.metrics.MeanIoU(2, sparse_y_pred=False)
     model.compile("adam", "sparse_categorical_crossentropy", metrics=[iou])
-    x = np.resize(X, (160, 5, 5, 1))
+    x = np.random.default_rng(0).normal(size=(160, 5, 5, 1))
     return model, x, (x[..., 0] > 0).astype("uint8")
 
 
@@ -157,7 +157,14 @@ def test_callbacks_start_afresh_and_leave_the_users_files(tmp_path):
     (theirs := tmp_path / "best.weights.h5").write_text("mine")
     stopper = keras.callbacks.EarlyStopping(patience=1)
     stopper.best = 0.0  # As a fit leaves it.
-    callbacks = [stopper, keras.callbacks.ModelCheckpoint(theirs, save_weights_only=True)]
+
+    class Reloading(keras.callbacks.Callback):
+        def on_train_end(self, logs=None):
+            self.model.load_weights(theirs)
+            self.model.save_weights(theirs)
+
+    saving = keras.callbacks.ModelCheckpoint(theirs, save_weights_only=True)
+    callbacks = [stopper, saving, Reloading()]
     options = BRIEF | {"epochs": 4, "callbacks": callbacks, "out": tmp_path / "out"}
     kcm.compare(regressor(0.01), *VALUES, **options)
     assert [len(row["histories"][0]) for row in rows_of(tmp_path / "out")] == [4, 4]
@@ -224,6 +231,9 @@ def test_without_training_the_views_that_help_are_found(monkeypatch, tmp_path):
     assert verdict.erm_scores["score"] == pytest.approx(model.evaluate(x[450:], y[450:], verbose=0))
     exec(verdict.code, scope := {"kcm": kcm, "base": model})
     np.testing.assert_allclose(scope["model"](x)[:, 0], x.sum((1, 2, 3)) / 2, atol=1e-5)
+    model.set_weights([-weight for weight in model.get_weights()])
+    with pytest.raises(ValueError, match="differs in the starting weights"):
+        kcm.compare(model, x[:450], y[:450], x[450:], y[450:], resume=True, **options)
 
 
 @pytest.mark.slow

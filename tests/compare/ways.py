@@ -129,6 +129,26 @@ def a_callback_that_unfreezes_and_counts():
     return with_callback(compiled(model), Unfreezing())
 
 
+def callbacks_that_remember():
+    class Decay:
+        rate = 0.2
+
+        def __call__(self, epoch):
+            self.rate /= 2
+            return self.rate
+
+    class Once(keras.callbacks.Callback):
+        def __init__(self):
+            self.state = {"seen": set()}
+
+        def on_epoch_begin(self, epoch, logs):
+            self.model.stop_training = epoch in self.state["seen"]
+            self.state["seen"].add(epoch)
+
+    callbacks = [keras.callbacks.LearningRateScheduler(Decay()), Once()]
+    return Way(compiled(network()), fit={"batch_size": 96, "callbacks": callbacks})
+
+
 def a_variable_in_the_loss():
     weight, model = keras.Variable(1.0), network()
 
@@ -186,7 +206,7 @@ def a_strategy():
 WAYS = [loaded_weights, frozen_parts, lora, adapted_layers, a_schedule_without_a_config]
 WAYS += [a_callback_that_holds_a_layer, a_callback_that_holds_the_optimiser]
 WAYS += [a_callback_that_unfreezes_and_counts, a_variable_in_the_loss, tf_data_with_dropout]
-WAYS += [a_py_dataset, no_targets, a_strategy]
+WAYS += [callbacks_that_remember, a_py_dataset, no_targets, a_strategy]
 
 
 def built(way, strategy):

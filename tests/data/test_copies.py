@@ -26,6 +26,7 @@ def tables(seed):
         "bits": (bits, bits.sum(1) % 2),
         "counts": (rng.poisson(1, (ROWS, 3)), rng.poisson(1, ROWS)),
         "columns of a category": (rng.normal(size=(8, 20))[few], few % 2),
+        "fares": (np.c_[np.outer(many, [1, 2.5, 3, 4]), bits[:, :3]], 0.2 * many),
         "columns of a shop": (rng.normal(size=(150, 20))[many], rng.integers(0, 2, ROWS)),
     }
 
