@@ -95,8 +95,9 @@ class Census:
             row_hashes(self.sample).numpy(), return_index=True, return_counts=True
         )
         distinct = self.sample[firsts]
-        variety = np.count_nonzero(np.diff(np.sort(distinct, 0), axis=0), 0)
-        half = np.argsort(-variety, kind="stable")[: max(np.count_nonzero(variety) // 2, 1)]
+        variety = np.log1p(np.count_nonzero(np.diff(np.sort(distinct, 0), axis=0), 0))
+        order = np.argsort(-variety, kind="stable")
+        half = order[: 1 + np.searchsorted(variety[order].cumsum(), variety.sum() / 2)]
         near = len(distinct) - len(np.unique(row_hashes(distinct[:, half])))
         return bool(near <= np.sum(counts > 1) / 2)
 
@@ -141,13 +142,12 @@ def shared_rows(name: str, train: Census, held_out: Census) -> str | None:
         return None
     # By chance, a new row is in the training set as often as one of its own rows is there twice.
     counts = np.unique(train.examples, return_counts=True)[1]
-    repeated = counts[counts > 1].sum()
-    rate, share = (repeated + 1) / (train.rows + 2), shared / held_out.rows
+    rate, share = (counts[counts > 1].sum() + 1) / (train.rows + 2), shared / held_out.rows
     is_too_many = share > 2 * rate and stats.binom.sf(shared - 1, held_out.rows, rate) < 1e-6
     if not is_too_many and not train.with_rows_of(held_out).has_copies():
         return None
     found = f"{shared:,} of the {held_out.rows:,} {name} examples are also training examples"
-    if share < 0.01 and repeated and not is_too_many:  # As in many public sets.
+    if share < 0.01 and not is_too_many:  # As in many public sets.
         return f"{found}."
     raise UsageError(
         f"{found}, more than chance explains, so they would reward learning by heart. Remove the "

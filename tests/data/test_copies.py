@@ -59,7 +59,7 @@ def test_copies_stay_together_and_a_given_split_of_them_is_refused(kind):
 
 def test_a_public_sets_few_strays_are_named():
     x, y = tables(0)["continuous"]
-    assert "1 of the 151 test" in shared(x, y, np.r_[:450, 1, 2], slice(449, None))
+    assert "1 of the 151 test" in shared(x, y, slice(450), slice(449, None))
 
 
 def test_a_set_that_was_shuffled_before_its_split_is_refused():
