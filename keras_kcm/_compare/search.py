@@ -53,6 +53,11 @@ class Search:
         self._options = options = self._filled() | given
         is_absolute = given.keys() & {"noise", "at"} or given.get("inference_noise")
         options["noise_units"] = given.get("noise_units", "pixels" if is_absolute else "normalised")
+        if not problem.inputs.facts.is_traced:
+            raise UsageError(
+                "The model runs only eagerly, and its scores need a graph. Write its `call` with "
+                "`keras.ops`, and a branch on a tensor with `keras.ops.cond`."
+            )
         if not problem.inputs.quantities and "at" not in given:
             raise UsageError(
                 "The model reads all its inputs as indices, flags or text, which take no noise. "

@@ -67,6 +67,7 @@ class Inputs:
 
     Attributes:
         each: For each input in the model's order; None where it holds indices, flags or text.
+        facts: What is known of the model on such inputs.
         has_one_shape: False if batches are padded to lengths of their own.
     """
 
@@ -80,13 +81,13 @@ class Inputs:
         for x in map(self.arranged, batches):
             if not tallies:
                 self._layout = keras.tree.map_structure(lambda part: part[:0], x)
-                self._facts = network.facts(keras.tree.map_structure(_spec, x))
-                pairs = zip(keras.tree.flatten(x), self._facts.discrete, strict=True)
+                self.facts = network.facts(keras.tree.map_structure(_spec, x))
+                pairs = zip(keras.tree.flatten(x), self.facts.discrete, strict=True)
                 tallies = [None if np.all(d) else _Tally(part, ~d) for part, d in pairs]
             flat = keras.tree.flatten(x)
             for index, tally in enumerate(tallies):
                 if tally:
-                    padded = self._facts.padded(index, flat)
+                    padded = self.facts.padded(index, flat)
                     tally.add(
                         flat[index] if padded is None else np.where(padded, np.nan, flat[index])
                     )
@@ -127,7 +128,7 @@ class Inputs:
                 return flat[index]
             result, padded = (
                 entry.corrupted(flat[index], kind, rng),
-                self._facts.padded(index, flat),
+                self.facts.padded(index, flat),
             )
             return result if padded is None else np.where(padded, flat[index], result)
 

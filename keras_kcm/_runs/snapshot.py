@@ -17,7 +17,8 @@ class Snapshot:
         for owner in owners:
             own = {} if _is_variable(owner) else getattr(owner, "__dict__", {})
             self._attributes.append((own, dict(own)))
-            held = [owner, *own.values(), *getattr(owner, "variables", ())]
+            listed = [part for value in own.values() if isinstance(value, list) for part in value]
+            held = [owner, *own.values(), *listed, *getattr(owner, "variables", ())]
             variables |= {id(variable): variable for variable in filter(_is_variable, held)}
         self._variables = [(v, v.numpy(), v.trainable) for v in variables.values()]
 

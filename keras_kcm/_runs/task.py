@@ -16,6 +16,7 @@ from keras_kcm._adapters.outputs import returns_probabilities
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.types import Tensors
 from keras_kcm._runs.start import call
+from keras_kcm.layers._network.inputs import conform, declared_inputs
 from keras_kcm.layers._network.network import Network
 
 
@@ -107,13 +108,10 @@ def for_the_recipe(model: keras.Model, batch: Tensors, class_names: list[str] | 
         if len(batch) < 2 or keras.tree.is_nested(batch[1]):
             raise UsageError("The examples have several targets, or none.")
         class_indices(batch[1], len(batch[1]), max(width := shapes[0][0], 2))
-    facts = Network(model).facts(batch[0])
+    x = keras.tree.map_structure(np.asarray, conform(batch[0], declared_inputs(model)))
+    activation = Network(model).facts(batch[0]).activations.get(0)
     try:
-        activation = facts.activations.get(0)
-        is_bounded = activation != "linear" and (
-            activation
-            or returns_probabilities(model, keras.tree.map_structure(np.asarray, batch[0]))
-        )
+        is_bounded = activation != "linear" and (activation or returns_probabilities(model, x))
     except (TypeError, ValueError) as error:
         raise UsageError(
             "Nothing says whether the model returns logits or probabilities. End it in a Dense "
