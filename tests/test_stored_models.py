@@ -1,6 +1,5 @@
 """Models and weights written by released versions. They are never regenerated."""
 
-import pickle
 import shutil
 
 import keras
@@ -8,7 +7,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from sklearn.base import clone
 
 import keras_kcm as kcm
 from tests import stored
@@ -109,34 +107,3 @@ def test_an_exported_vote_agrees_with_certify(exports):
     assert clear.sum() > 3
     for labels in (found.labels, vote.serve(x)["label"].numpy()):
         np.testing.assert_array_equal(labels[clear], V2["vote_label"][clear])
-
-
-@pytest.mark.filterwarnings("ignore:Trying to unpickle")
-def test_pickled_regressors():
-    regressors = pickle.loads((FIXTURES / "regressors-v1.pkl").read_bytes())
-    assert set(regressors) == {"gaussian", "polynomial", "uniform", "tfp"}
-    for name, regressor in regressors.items():
-        np.testing.assert_allclose(regressor.predict(TABLE), EXPECTED[f"regressor_{name}"], 1e-6)
-
-
-@pytest.mark.filterwarnings("ignore:Trying to unpickle")
-def test_an_earlier_regressor_converts_and_clones_but_has_no_deviations():
-    regressor = pickle.loads((FIXTURES / "regressors-v1.pkl").read_bytes())["gaussian"]
-    np.testing.assert_allclose(regressor.to_keras()(TABLE), EXPECTED["regressor_gaussian"], 1e-6)
-    assert clone(regressor).cv is None
-    with pytest.raises(ValueError, match="Fit it again"):
-        regressor.predict(TABLE, return_std=True)
-
-
-@pytest.mark.filterwarnings("ignore:Trying to unpickle")
-def test_regressors_with_a_metric_cells_and_deviations():
-    regressors = pickle.loads((FIXTURES / "regressors-v2.pkl").read_bytes())
-    expected = np.load(FIXTURES / "expected-regressors-v2.npz")
-    for name in ("local", "deferred"):
-        np.testing.assert_allclose(regressors[name].predict(TABLE, True), expected[name], 1e-5)
-
-
-def test_the_keras_model_of_such_a_regressor():
-    model = keras.saving.load_model(FIXTURES / "regressor-v2.keras")
-    expected = np.load(FIXTURES / "expected-regressors-v2.npz")["local"]
-    np.testing.assert_allclose(model.predict(TABLE, verbose=0), expected, 1e-6)

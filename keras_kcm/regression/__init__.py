@@ -2,7 +2,7 @@
 
 from keras_kcm.regression import schedules
 from keras_kcm.regression._estimator import SmoothedKernelRegressor
-from keras_kcm.regression._kernels import (
+from keras_kcm.regression._kernels.kernels import (
     RBF,
     Kernel,
     Matern,
@@ -10,9 +10,9 @@ from keras_kcm.regression._kernels import (
     NeuralTangent,
     TensorMatern,
 )
-from keras_kcm.regression._path import ValidationPath
-from keras_kcm.regression._smoothing import smoothed
-from keras_kcm.regression._solvers import Solution, gradient_descent
+from keras_kcm.regression._kernels.smoothing import smoothed
+from keras_kcm.regression._solvers.lanczos import Solution, gradient_descent
+from keras_kcm.regression._solvers.path import ValidationPath
 
 __all__ = [
     "RBF",
@@ -28,3 +28,16 @@ __all__ = [
     "schedules",
     "smoothed",
 ]
+
+# A pickle names these by their public path, which leaves the inner modules free to move.
+for _stored in (
+    SmoothedKernelRegressor,
+    ValidationPath,
+    smoothed,
+    RBF,
+    Matern,
+    TensorMatern,
+    NeuralTangent,
+    MetricBlend,
+):
+    _stored.__module__ = __name__

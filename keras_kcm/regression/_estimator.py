@@ -1,5 +1,6 @@
 """The scikit-learn estimator."""
 
+import copy
 import numbers
 import warnings
 from collections.abc import Callable
@@ -19,20 +20,19 @@ from keras_kcm._core import arguments
 from keras_kcm._core.progress import progress, say
 from keras_kcm.noise.config import as_additive
 from keras_kcm.regression import _checks
-from keras_kcm.regression._deviation import Deviation
-from keras_kcm.regression._fitting import Deferred, as_function, deviation_of, in_given_order, solve
-from keras_kcm.regression._folds import MAX_HELD_OUT
-from keras_kcm.regression._forms import tiles
-from keras_kcm.regression._function import Function
-from keras_kcm.regression._kernels import Kernel, Matern
-from keras_kcm.regression._layer import as_model
-from keras_kcm.regression._memory import SOLVERS, Limits, plan
-from keras_kcm.regression._path import plot_paths
-from keras_kcm.regression._scaling import Scaling
-from keras_kcm.regression._search import Search
-from keras_kcm.regression._smoothing import smoothed
-from keras_kcm.regression._table import Given, Table, prepare
-from keras_kcm.regression._training import Fit, Training
+from keras_kcm.regression._fitted import stored
+from keras_kcm.regression._fitted.deviation import Deviation
+from keras_kcm.regression._fitted.fitting import Deferred, as_function, in_given_order, solve
+from keras_kcm.regression._fitted.layer import as_model
+from keras_kcm.regression._kernels.forms import tiles
+from keras_kcm.regression._kernels.kernels import Kernel, Matern
+from keras_kcm.regression._kernels.smoothing import smoothed
+from keras_kcm.regression._selection.search import Search
+from keras_kcm.regression._solvers.memory import SOLVERS, Limits, plan
+from keras_kcm.regression._solvers.path import plot_paths
+from keras_kcm.regression._solvers.training import Fit, Training
+from keras_kcm.regression._tables.folds import MAX_HELD_OUT
+from keras_kcm.regression._tables.table import Given, Table, prepare
 
 _NOT_NUMBERS = (
     "Every cell of `X` must be a finite number. Convert dates. For categories and gaps, put the "
@@ -171,20 +171,21 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
             search = Search(training, table.rows, table.folds)
             _begin_stage(bar, "Choosing the kernel")
-            kernel = self.kernel
+            kernel = copy.copy(self.kernel)
             if not isinstance(kernel, Kernel):
                 kernel = search.choose_kernel(are_independent=cv is None or isinstance(cv, int))
             _begin_stage(bar, "Choosing the noise")
             self.kernel_, self.noise_ = kernel, search.choose_noise(kernel) if is_chosen else noise
             smooth = smoothed(kernel, self.noise_, training.num_samples, seed=training.seed)
-            smooth = smooth.frozen(given.x.shape[1])
+            smooth = copy.copy(smooth).frozen(given.x.shape[1])
 
             _begin_stage(bar, "Solving")
-            self.solver_, fit = solve(training, smooth, table, training.num_steps is None)
+            self.solver_, fit = solve(
+                training, smooth, table.rows, table.folds, training.num_steps is None
+            )
+            deferred = Deferred.of(training, smooth, table, search.optimism)
             self._deviation: Deviation | Deferred | None = (
-                deviation_of(fit, smooth, table, search.optimism)
-                if fit.folds
-                else Deferred.of(training, smooth, table, search.optimism)
+                deferred.finish(fit) if fit.folds else deferred
             )
             self._record(fit, smooth, table, given.weights)
         if len(self.outliers_):
@@ -246,18 +247,11 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_function")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return stored.packed(super().__getstate__())
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {"cv": None, "keep_outliers": False, **state}
-        if "_weights" in state:  # Format version 1.
-            state["_function"] = Function(
-                state.pop("_smoothed"),
-                Scaling(state.pop("_offset"), state.pop("_scale")),
-                state["centers_"],
-                state.pop("_weights"),
-                state.pop("_intercept"),
-            )
-            state |= {"_deviation": None, "cell_path_": None, "outliers_": np.zeros(0, np.int64)}
-        super().__setstate__(state)
+        super().__setstate__(stored.unpacked(state))
 
     def _chooses(self) -> bool:
         return any(map(_checks.is_auto, (self.kernel, self.noise, self.num_steps)))

@@ -18,8 +18,8 @@ from keras_kcm.regression import (
     _operators,
     smoothed,
 )
-from keras_kcm.regression._memory import Limits, plan
-from keras_kcm.regression._operators import KernelMatrix
+from keras_kcm.regression._solvers.memory import Limits, plan
+from keras_kcm.regression._solvers.operators import KernelMatrix
 from tests.regression.reference import VALUES, kernel_of, literal_loop, noise_of, rmse, wave
 
 X, Y = wave(100)
@@ -116,7 +116,7 @@ def test_float32_storage_is_kept_only_within_the_tolerance(penalty, dtypes, monk
         used.append(arguments[-1])
         return KernelMatrix(*arguments)
 
-    monkeypatch.setattr("keras_kcm.regression._systems.KernelMatrix", spy)
+    monkeypatch.setattr("keras_kcm.regression._solvers.systems.KernelMatrix", spy)
     x, y = wave(2100)
     model = exact(RBF(3.0), None, 1e14, 1e-4, 1e-4 * penalty, tolerance=1e-3).fit(x, y)
     ridge = KernelRidge(alpha=penalty, kernel="rbf", gamma=1 / 18).fit(x, y)

@@ -92,7 +92,7 @@ def test_a_stored_file_still_opens():
 
 
 def test_many_centres_are_summed_in_chunks(monkeypatch):
-    monkeypatch.setattr("keras_kcm.regression._layer._CHUNK", 16)
+    monkeypatch.setattr("keras_kcm.regression._fitted.layer._CHUNK", 16)
     regressor = SmoothedKernelRegressor(Matern(), None).fit(X, Y)
     actual = regressor.to_keras().predict(X_NEW, batch_size=4, verbose=0)
     np.testing.assert_allclose(actual, regressor.predict(X_NEW), atol=1e-5)

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from sklearn.gaussian_process import kernels as peer
 
 from keras_kcm.regression import Matern
-from keras_kcm.regression._cells import Cells
-from keras_kcm.regression._spectrum import Descent
+from keras_kcm.regression._solvers.cells import Cells
+from keras_kcm.regression._solvers.spectrum import Descent
 from tests.regression.reference import fitted, rmse, wave
 
 LOCAL = {"kernel": Matern(0.3, 2.5), "noise": None, "solver": "local", "num_centers": 30}
@@ -22,7 +22,7 @@ def ripples(num_rows, seed=0):
 
 @pytest.fixture(autouse=True)
 def small_cells(monkeypatch):
-    monkeypatch.setattr("keras_kcm.regression._memory._CELL_SIZES", (200,))
+    monkeypatch.setattr("keras_kcm.regression._solvers.memory._CELL_SIZES", (200,))
 
 
 def test_the_error_keeps_falling_where_low_rank_stalls():

@@ -9,7 +9,7 @@ from sklearn.gaussian_process import kernels as peer
 from sklearn.linear_model import RidgeCV
 
 from keras_kcm.regression import RBF, Matern, MetricBlend, NeuralTangent, SmoothedKernelRegressor
-from keras_kcm.regression._likelihood import Blocks, Parameters, negative_log_likelihood
+from keras_kcm.regression._selection.likelihood import Blocks, Parameters, negative_log_likelihood
 from tests.regression.reference import fitted, literal_loop, rmse, slope, slope_error, wave
 
 NO_GROUPS = np.zeros((1, 0), np.int64)
@@ -177,7 +177,7 @@ def test_fine_detail_is_not_taken_for_noise(seed):
 
 
 def test_a_fold_that_lacks_a_rare_feature_is_learned_afresh_from_many_blocks(monkeypatch):
-    monkeypatch.setattr("keras_kcm.regression._learning._ORDER_BLOCKS", 1)
+    monkeypatch.setattr("keras_kcm.regression._selection.learning._ORDER_BLOCKS", 1)
     x = np.random.default_rng(0).normal(size=(700, 4))
     y = np.sin(x.sum(1))
     x = np.c_[x, np.arange(700) == 0]

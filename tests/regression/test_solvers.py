@@ -4,8 +4,8 @@ import tensorflow as tf
 from sklearn.gaussian_process import kernels as peer
 
 from keras_kcm.regression import Matern, gradient_descent
-from keras_kcm.regression._operators import TILE_BYTES, KernelMatrix
-from keras_kcm.regression._spectrum import Descent
+from keras_kcm.regression._solvers.operators import TILE_BYTES, KernelMatrix
+from keras_kcm.regression._solvers.spectrum import Descent
 from tests.regression.reference import VALUES, literal_loop, wave
 
 X, Y = wave(120)

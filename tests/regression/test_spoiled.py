@@ -9,8 +9,8 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import StandardScaler
 
 from keras_kcm.regression import RBF
-from keras_kcm.regression._copies import near_copies
-from keras_kcm.regression._scaling import wild_cells
+from keras_kcm.regression._tables.copies import near_copies
+from keras_kcm.regression._tables.scaling import wild_cells
 from tests.regression.reference import fitted, rmse, slope, slope_error
 
 X, Y = slope(300)

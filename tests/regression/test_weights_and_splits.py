@@ -13,8 +13,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
 from keras_kcm.regression import RBF, Matern, SmoothedKernelRegressor
-from keras_kcm.regression._folds import few_folds, given_folds, random_folds
-from keras_kcm.regression._rows import Rows
+from keras_kcm.regression._tables.folds import few_folds, given_folds, random_folds
+from keras_kcm.regression._tables.rows import Rows
 from tests.regression.reference import fitted, literal_loop, rmse, slope, slope_error, wave
 
 X, Y = wave(60)

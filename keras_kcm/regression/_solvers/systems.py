@@ -7,12 +7,12 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
-from keras_kcm.regression._forms import TILE, Form
-from keras_kcm.regression._memory import Plan
-from keras_kcm.regression._operators import KernelMatrix, symmetric_product
-from keras_kcm.regression._rows import Fold, Rows
-from keras_kcm.regression._solvers import Lanczos, Product, eigen_spectra
-from keras_kcm.regression._spectrum import Descent, Spectrum
+from keras_kcm.regression._kernels.forms import TILE, Form
+from keras_kcm.regression._solvers.lanczos import Lanczos, Product, eigen_spectra
+from keras_kcm.regression._solvers.memory import Plan
+from keras_kcm.regression._solvers.operators import KernelMatrix, symmetric_product
+from keras_kcm.regression._solvers.spectrum import Descent, Spectrum
+from keras_kcm.regression._tables.rows import Fold, Rows
 
 _EIGEN_CENTERS = 1024
 

@@ -4,11 +4,11 @@ import numpy as np
 import tensorflow as tf
 from scipy import stats
 
-from keras_kcm.regression._learning import Learner
-from keras_kcm.regression._neighbors import leaves, nearest
-from keras_kcm.regression._rows import Rows
-from keras_kcm.regression._scaling import wild_cells
-from keras_kcm.regression._training import Training
+from keras_kcm.regression._selection.learning import Learner
+from keras_kcm.regression._solvers.training import Training
+from keras_kcm.regression._tables.neighbors import leaves, nearest
+from keras_kcm.regression._tables.rows import Rows
+from keras_kcm.regression._tables.scaling import wild_cells
 
 _LEAST_ROWS = 30
 _NEIGHBORS = 10

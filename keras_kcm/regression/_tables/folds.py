@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from keras_kcm.regression._copies import linked
-from keras_kcm.regression._rows import Fold, Rows
+from keras_kcm.regression._tables.copies import linked
+from keras_kcm.regression._tables.rows import Fold, Rows
 
 MAX_HELD_OUT = 2000  # Rows scored in one fold.
 _ENOUGH = 700  # Held-out sets of rows beyond which no further fold is used.

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core.types import Config
-from keras_kcm.regression._cells import Cells
-from keras_kcm.regression._deviation import Deviation
-from keras_kcm.regression._forms import fold
-from keras_kcm.regression._function import Function
-from keras_kcm.regression._kernels import Kernel
+from keras_kcm.regression._fitted.deviation import Deviation
+from keras_kcm.regression._fitted.function import Function
+from keras_kcm.regression._kernels.forms import fold
+from keras_kcm.regression._kernels.kernels import Kernel
+from keras_kcm.regression._solvers.cells import Cells
 
 _CHUNK = 4096  # Centres evaluated at once.
 _Shapes = list[list[int]]

@@ -8,18 +8,18 @@ import tensorflow as tf
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from keras_kcm.regression._kernels import RBF, Kernel, Matern, MetricBlend
-from keras_kcm.regression._likelihood import (
+from keras_kcm.regression._kernels.kernels import RBF, Kernel, Matern, MetricBlend
+from keras_kcm.regression._kernels.profiles import CLOSED_ORDERS
+from keras_kcm.regression._selection.likelihood import (
     Blocks,
     Parameters,
     mean_gradient_product,
     negative_log_likelihood,
 )
-from keras_kcm.regression._neighbors import nearest, partition
-from keras_kcm.regression._profiles import CLOSED_ORDERS
-from keras_kcm.regression._rows import Rows
-from keras_kcm.regression._scaling import Scaling, constant_columns
-from keras_kcm.regression._training import Training
+from keras_kcm.regression._solvers.training import Training
+from keras_kcm.regression._tables.neighbors import nearest, partition
+from keras_kcm.regression._tables.rows import Rows
+from keras_kcm.regression._tables.scaling import Scaling, constant_columns
 
 _BLOCK = 384
 # With many rows, covering the data matters more than the size of a block.

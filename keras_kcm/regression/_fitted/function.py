@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm.regression._cells import Cells
-from keras_kcm.regression._forms import tiles
-from keras_kcm.regression._kernels import Kernel
-from keras_kcm.regression._scaling import Scaling
+from keras_kcm.regression._kernels.forms import tiles
+from keras_kcm.regression._kernels.kernels import Kernel
+from keras_kcm.regression._solvers.cells import Cells
+from keras_kcm.regression._tables.scaling import Scaling
 
 _ROWS_AT_ONCE = 8192  # For cells, each of which sees few of them.
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from keras_kcm.regression._neighbors import leaves, nearest
+from keras_kcm.regression._tables.neighbors import leaves, nearest
 
 _MOST_COPIES = 32
 _GAP = 5

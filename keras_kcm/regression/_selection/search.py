@@ -9,16 +9,21 @@ import tensorflow as tf
 
 from keras_kcm.noise import Gaussian
 from keras_kcm.regression._checks import MAX_STEPS
-from keras_kcm.regression._folds import few_folds
-from keras_kcm.regression._forms import tiles
-from keras_kcm.regression._kernels import Kernel, MetricBlend, ScaledKernel, StationaryKernel
-from keras_kcm.regression._learning import Learned, Learner
-from keras_kcm.regression._memory import Limits, plan
-from keras_kcm.regression._path import follow
-from keras_kcm.regression._profiles import squared_distances
-from keras_kcm.regression._rows import Fold, Rows, held_weights
-from keras_kcm.regression._smoothing import smoothed
-from keras_kcm.regression._training import Training
+from keras_kcm.regression._kernels.forms import tiles
+from keras_kcm.regression._kernels.kernels import (
+    Kernel,
+    MetricBlend,
+    ScaledKernel,
+    StationaryKernel,
+)
+from keras_kcm.regression._kernels.profiles import squared_distances
+from keras_kcm.regression._kernels.smoothing import smoothed
+from keras_kcm.regression._selection.learning import Learned, Learner
+from keras_kcm.regression._solvers.memory import Limits, plan
+from keras_kcm.regression._solvers.path import follow
+from keras_kcm.regression._solvers.training import Training
+from keras_kcm.regression._tables.folds import few_folds
+from keras_kcm.regression._tables.rows import Fold, Rows, held_weights
 
 _ROWS, _HELD_OUT = 1600, 500
 _PRODUCTS = 200

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm.regression._forms import TILE, Form, pad_rows, tiles
+from keras_kcm.regression._kernels.forms import TILE, Form, pad_rows, tiles
 
 TILE_BYTES = 8 * TILE**2
 DENSE_ROWS = 2048  # Up to here the matrix is one tensor.

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.model_selection import check_cv
 
-from keras_kcm.regression._copies import near_copies, ranks
-from keras_kcm.regression._folds import given_folds, random_folds
-from keras_kcm.regression._outliers import outliers
-from keras_kcm.regression._rows import Fold, Rows
-from keras_kcm.regression._scaling import FEW, Scaling, constant_columns, wild_cells
-from keras_kcm.regression._training import Training
+from keras_kcm.regression._solvers.training import Training
+from keras_kcm.regression._tables.copies import near_copies, ranks
+from keras_kcm.regression._tables.folds import given_folds, random_folds
+from keras_kcm.regression._tables.outliers import outliers
+from keras_kcm.regression._tables.rows import Fold, Rows
+from keras_kcm.regression._tables.scaling import FEW, Scaling, constant_columns, wild_cells
 
 
 class Given(NamedTuple):

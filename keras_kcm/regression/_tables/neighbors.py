@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm.regression._profiles import squared_distances
+from keras_kcm.regression._kernels.profiles import squared_distances
 
 _AXIS_ROWS = 512
 _LEAF = 1024

@@ -6,24 +6,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_kcm._core.progress import progress
-from keras_kcm.regression._deviation import Deviation, calibrated
-from keras_kcm.regression._function import Function
-from keras_kcm.regression._kernels import Kernel
-from keras_kcm.regression._memory import plan
-from keras_kcm.regression._table import Table
-from keras_kcm.regression._training import Fit, Training
+from keras_kcm.regression._fitted.deviation import Deviation, calibrated
+from keras_kcm.regression._fitted.function import Function
+from keras_kcm.regression._kernels.kernels import Kernel
+from keras_kcm.regression._solvers.memory import Limits, plan
+from keras_kcm.regression._solvers.training import Fit, Training
+from keras_kcm.regression._tables.rows import Fold, Rows
+from keras_kcm.regression._tables.table import Table
 
 
-def solve(training: Training, kernel: Kernel, table: Table, with_folds: bool) -> tuple[str, Fit]:
+def solve(
+    training: Training, kernel: Kernel, rows: Rows, all_folds: list[Fold], with_folds: bool
+) -> tuple[str, Fit]:
     """The route's name and its fit.
 
     The approximate routes fit the folds even unasked. It costs them little, cells need it, and
     their model then need not keep all rows for later.
     """
-    rows, folds = table.rows, table.folds if with_folds else []
+    folds = all_folds if with_folds else []
     route = plan(training.limits, rows.x.shape, rows.y.shape[1], [len(f.held) for f in folds])
     if route.num_centers and not with_folds:
-        return solve(training, kernel, table, with_folds=True)
+        return solve(training, kernel, rows, all_folds, with_folds=True)
     return route.solver, training.run(kernel.form(rows.x.shape[1]), rows, folds, route)
 
 
@@ -46,28 +49,34 @@ def as_function(fit: Fit, kernel: Kernel, table: Table) -> Function:
     return Function(kernel, table.x_scaling, fit.centers, fit.weights * unit, intercept, cells)
 
 
-def deviation_of(fit: Fit, kernel: Kernel, table: Table, optimism: float) -> Deviation:
-    """From the held-out errors of `fit`, which are too small by the factor `optimism`."""
-    form, misses = kernel.form(table.rows.x.shape[1]), optimism * fit.stop.misses
-    unit = table.y_scaling.scale
-    return calibrated(form, table.rows, fit.folds, misses, fit.descent, fit.stop.num_steps, unit)
-
-
 class Deferred(NamedTuple):
-    """What it takes to fit the folds later. Given steps need none, unless deviations are wanted."""
+    """What deviations are made from. Given steps need no folds, until deviations are wanted."""
 
     settings: dict[str, Any]
     kernel: Kernel
-    table: Table
-    optimism: float
+    rows: Rows
+    folds: list[Fold]
+    unit: np.ndarray
+    optimism: float  # The factor by which the held-out errors are too small.
+    shift: np.ndarray | float = 0.0
+    suspects: float = 0.0
+    follows_noise: bool = True
 
     @classmethod
     def of(cls, training: Training, kernel: Kernel, table: Table, optimism: float) -> "Deferred":
         settings = vars(dataclasses.replace(training, tolerance=training.tolerance or 1e-5))
-        return cls({k: v for k, v in settings.items() if k != "progress"}, kernel, table, optimism)
+        settings = {k: v for k, v in settings.items() if k != "progress"}
+        settings["limits"] = training.limits._asdict()
+        return cls(settings, kernel, table.rows, table.folds, table.y_scaling.scale, optimism)
 
     def run(self, verbose: bool) -> Deviation:
+        settings = self.settings | {"limits": Limits(**self.settings["limits"])}
         with progress(None, "Fitting the folds", " passes", verbose) as bar:
-            training = Training(**self.settings, progress=bar)
-            _, fit = solve(training, self.kernel, self.table, with_folds=True)
-        return deviation_of(fit, self.kernel, self.table, self.optimism)
+            training = Training(**settings, progress=bar)
+            return self.finish(solve(training, self.kernel, self.rows, self.folds, True)[1])
+
+    def finish(self, fit: Fit) -> Deviation:
+        form, misses = self.kernel.form(self.rows.x.shape[1]), self.optimism * fit.stop.misses
+        return calibrated(
+            form, self.rows, fit.folds, misses, fit.descent, fit.stop.num_steps, self.unit
+        )

@@ -10,7 +10,7 @@ from scipy.linalg import eigh_tridiagonal
 
 from keras_kcm._core import arguments
 from keras_kcm.regression import _checks
-from keras_kcm.regression._spectrum import Descent, Spectrum
+from keras_kcm.regression._solvers.spectrum import Descent, Spectrum
 
 # Maps rows (c, n) to their products with the matrix, and to held-out predictions (c, h).
 Product = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]

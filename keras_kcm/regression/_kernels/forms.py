@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm.regression._profiles import Tables, closed_form, look_up, squared_distances
+from keras_kcm.regression._kernels.profiles import Tables, closed_form, look_up, squared_distances
 
 TILE = 1024  # Rows and columns of the largest block.
 _BATCH_ENTRIES = 2**17

@@ -1,8 +1,11 @@
 """Reproducing kernels."""
 
 import abc
+import copy
+import inspect
 import math
 import numbers
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,14 +15,14 @@ from numpy.typing import ArrayLike
 from keras_kcm._core import arguments
 from keras_kcm._core.types import Config
 from keras_kcm.regression import _checks
-from keras_kcm.regression._forms import TILE, Blend, Form, Tangent
-from keras_kcm.regression._quadrature import MAX_SHAPE, Variance, matern_form
+from keras_kcm.regression._kernels.forms import TILE, Blend, Form, Tangent
+from keras_kcm.regression._kernels.quadrature import MAX_SHAPE, Variance, matern_form
 
 _MAX_ENTRIES = 2**31
 
 
 class Kernel(abc.ABC):
-    """The type of every kernel: an immutable value that is called on two sets of rows.
+    """The type of every kernel: a value that is called on two sets of rows.
 
     It is public for annotations and `isinstance`, not for subclassing.
     """
@@ -32,6 +35,24 @@ class Kernel(abc.ABC):
     def from_config(cls, config: Config) -> "Kernel":
         """The inverse of `get_config`."""
         return cls(**config)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The constructor's arguments; if `deep`, also an inner kernel's, as `kernel__nu`."""
+        names = inspect.signature(type(self)).parameters
+        params = {name: copy.copy(getattr(self, f"_{name}")) for name in names}
+        inner = params["kernel"].get_params() if deep and "kernel" in params else {}
+        return params | {f"kernel__{name}": value for name, value in inner.items()}
+
+    def set_params(self, **params: Any) -> "Kernel":
+        """Changes arguments in place, as a grid search does. A fitted model keeps its own."""
+        if unknown := params.keys() - self.get_params().keys():
+            raise ValueError(f"{self!r} has no {sorted(unknown)}, only {list(self.get_params())}.")
+        inner = {n.removeprefix("kernel__"): params.pop(n) for n in list(params) if "__" in n}
+        params = self.get_params(deep=False) | params
+        if inner:
+            params["kernel"] = copy.copy(params["kernel"]).set_params(**inner)
+        self.__dict__ = vars(type(self)(**params))
+        return self
 
     @abc.abstractmethod
     def _build(self, num_features: int) -> Form: ...
@@ -79,8 +100,11 @@ class Kernel(abc.ABC):
             np.multiply(panel.numpy(), scale, out=result[start : start + TILE])
         return result
 
-    def __getstate__(self) -> Config:
-        return {name: value for name, value in vars(self).items() if name != "_forms"}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self.get_params(deep=False).values())
+
+    def __sklearn_clone__(self) -> "Kernel":
+        return copy.copy(self)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Kernel):
@@ -118,15 +142,19 @@ class ScaledKernel(Kernel):
                 "`length_scale` must be a number above 0, or one for each feature, "
                 f"got {length_scale!r}."
             )
-        self._length_scale = scale
+        self._length_scale = scale if scale.ndim else float(scale)
 
     @property
     def length_scale(self) -> float | np.ndarray:
         """One length for all features, or one each. Infinity ignores a feature."""
-        return self._length_scale.copy() if self._length_scale.ndim else float(self._length_scale)
+        return (
+            np.array(self._length_scale)
+            if np.ndim(self._length_scale)
+            else float(self._length_scale)
+        )
 
     def get_config(self) -> Config:
-        return {"length_scale": self._length_scale.tolist()}
+        return {"length_scale": np.asarray(self._length_scale).tolist()}
 
     def inverse_scales(self, num_features: int) -> np.ndarray:
         return 1 / _checks.per_feature("`length_scale`", self._length_scale, num_features)
@@ -257,12 +285,12 @@ class MetricBlend(Kernel):
             raise ValueError(f"`metric` must be a square matrix, got shape {matrix.shape}.")
         if not arguments.is_real(share) or not 0 <= share <= 1:
             raise ValueError(f"`share` must be from 0 to 1, got {share!r}.")
-        self._kernel, self._metric, self._share = kernel, matrix, float(share)
+        self._kernel, self._metric, self._share = copy.copy(kernel), matrix, float(share)
 
     @property
     def kernel(self) -> Kernel:
         """That of both terms."""
-        return self._kernel
+        return copy.copy(self._kernel)
 
     @property
     def metric(self) -> np.ndarray:

@@ -1,5 +1,7 @@
 """The random smoothing kernel."""
 
+import copy
+import functools
 import math
 from typing import Any
 
@@ -10,9 +12,9 @@ from keras_kcm import noise as noises
 from keras_kcm._core.types import Config
 from keras_kcm.noise.config import as_additive, deserialize, serialize
 from keras_kcm.regression import _checks
-from keras_kcm.regression._forms import Average, Form
-from keras_kcm.regression._kernels import Kernel, MetricBlend, StationaryKernel
-from keras_kcm.regression._quadrature import MAX_SHAPE, Variance
+from keras_kcm.regression._kernels.forms import Average, Form
+from keras_kcm.regression._kernels.kernels import Kernel, MetricBlend, StationaryKernel
+from keras_kcm.regression._kernels.quadrature import MAX_SHAPE, Variance
 
 MAX_SAMPLES = 10_000
 
@@ -78,7 +80,7 @@ class SmoothedKernel(Kernel):
                 f"{kernel!r} under {noise!r} has no known limit of infinitely many draws. "
                 "Pass `num_samples`, for example 16, to average over finitely many."
             )
-        self._kernel, self._noise = kernel, noise
+        self._kernel, self._noise = copy.copy(kernel), noise
         self._num_samples, self._seed = num_samples, seed
 
     def _offsets(self, num_features: int) -> np.ndarray:
@@ -120,8 +122,14 @@ class SmoothedKernel(Kernel):
         noise = deserialize(config["noise"])
         return smoothed(kernel, noise, config["num_samples"], seed=config["seed"])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = self._kernel, self._noise, self._num_samples
+        return functools.partial(smoothed, seed=self._seed), arguments
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, SmoothedKernel) and self.__getstate__() == other.__getstate__()
+        return isinstance(other, SmoothedKernel) and self.get_params(False) == other.get_params(
+            False
+        )
 
     def __hash__(self) -> int:
         return hash((self._kernel, self._num_samples, self._seed))

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from keras_kcm.regression._operators import DENSE_ROWS, TILE_BYTES, count_tiles
+from keras_kcm.regression._solvers.operators import DENSE_ROWS, TILE_BYTES, count_tiles
 
 SOLVERS = ("auto", "eigen", "lanczos", "low_rank", "local")
 _WORKSPACE = 24 * TILE_BYTES  # Tiles in flight and the temporaries of one block.

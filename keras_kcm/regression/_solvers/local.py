@@ -13,14 +13,14 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
-from keras_kcm.regression._cells import Cells
 from keras_kcm.regression._checks import MAX_STEPS
-from keras_kcm.regression._forms import Form
-from keras_kcm.regression._memory import Plan
-from keras_kcm.regression._path import ValidationPath, earliest_best
-from keras_kcm.regression._rows import Fold, Rows, held_weights
-from keras_kcm.regression._solvers import Lanczos
-from keras_kcm.regression._spectrum import Descent, Spectrum
+from keras_kcm.regression._kernels.forms import Form
+from keras_kcm.regression._solvers.cells import Cells
+from keras_kcm.regression._solvers.lanczos import Lanczos
+from keras_kcm.regression._solvers.memory import Plan
+from keras_kcm.regression._solvers.path import ValidationPath, earliest_best
+from keras_kcm.regression._solvers.spectrum import Descent, Spectrum
+from keras_kcm.regression._tables.rows import Fold, Rows, held_weights
 
 _PATH_SOLVES, _MAX_SOLVES = 24, 128
 _DECADES = np.linspace(-2, 1.6, 19)  # The times tried, around that of the shift.

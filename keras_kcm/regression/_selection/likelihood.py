@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm.regression._profiles import closed_form, closed_form_slope, squared_distances
+from keras_kcm.regression._kernels.profiles import closed_form, closed_form_slope, squared_distances
 
 
 class Blocks(NamedTuple):

@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 from scipy.stats import norm
 
-from keras_kcm.regression._forms import Form, tiles
-from keras_kcm.regression._rows import Fold, Rows, held_weights
-from keras_kcm.regression._spectrum import Descent
+from keras_kcm.regression._kernels.forms import Form, tiles
+from keras_kcm.regression._solvers.spectrum import Descent
+from keras_kcm.regression._tables.rows import Fold, Rows, held_weights
 
 _LANDMARKS = 512
 _LEVEL = 0.9  # The central interval that is made exact. Others are as for normal errors.

@@ -7,9 +7,9 @@ from typing import NamedTuple, cast
 import numpy as np
 from matplotlib.axes import Axes
 
-from keras_kcm.regression._rows import held_weights
-from keras_kcm.regression._spectrum import Descent, Spectrum
-from keras_kcm.regression._systems import System
+from keras_kcm.regression._solvers.spectrum import Descent, Spectrum
+from keras_kcm.regression._solvers.systems import System
+from keras_kcm.regression._tables.rows import held_weights
 
 STOPPING_TIMES = np.unique(np.round(np.logspace(0, 12, 61)).astype(np.int64))
 _FLAT = 0.005  # A held-out squared error within this share of the best is as good.

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from keras_kcm.regression._folds import few_folds
-from keras_kcm.regression._forms import Form
-from keras_kcm.regression._local import Local, LocalDescent
-from keras_kcm.regression._memory import Limits, Plan
-from keras_kcm.regression._path import Stop, follow
-from keras_kcm.regression._rows import Fold, Rows
-from keras_kcm.regression._spectrum import Descent
-from keras_kcm.regression._systems import EigenSystem, LanczosSystem, LowRankSystem, System
+from keras_kcm.regression._kernels.forms import Form
+from keras_kcm.regression._solvers.local import Local, LocalDescent
+from keras_kcm.regression._solvers.memory import Limits, Plan
+from keras_kcm.regression._solvers.path import Stop, follow
+from keras_kcm.regression._solvers.spectrum import Descent
+from keras_kcm.regression._solvers.systems import EigenSystem, LanczosSystem, LowRankSystem, System
+from keras_kcm.regression._tables.folds import few_folds
+from keras_kcm.regression._tables.rows import Fold, Rows
 
 
 class Fit(NamedTuple):

@@ -19,8 +19,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from keras_kcm.regression._forms import Mixture, Terms
-from keras_kcm.regression._profiles import CLOSED_ORDERS, tabulate
+from keras_kcm.regression._kernels.forms import Mixture, Terms
+from keras_kcm.regression._kernels.profiles import CLOSED_ORDERS, tabulate
 
 MAX_SHAPE = 1e6  # Largest finite Matern order or noise degree.
 _NEGLIGIBLE = math.log(1e-16)

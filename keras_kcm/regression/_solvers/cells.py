@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm.regression._forms import Form, tiles
-from keras_kcm.regression._neighbors import partition
-from keras_kcm.regression._profiles import squared_distances
+from keras_kcm.regression._kernels.forms import Form, tiles
+from keras_kcm.regression._kernels.profiles import squared_distances
+from keras_kcm.regression._tables.neighbors import partition
 
 _OVERLAP = 3  # Cells that hold a row, on average.
 _ANCHORS_AT_ONCE = 8

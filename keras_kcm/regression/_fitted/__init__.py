@@ -1,0 +1,1 @@
+"""What a fit leaves: the function, its deviation, its Keras model and its pickle."""

@@ -1,0 +1,1 @@
+"""Kernels, their smoothing, and the numerical forms that evaluate them."""

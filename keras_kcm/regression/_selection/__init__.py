@@ -1,0 +1,1 @@
+"""What "auto" chooses: the kernel by likelihood, and its rivals on held-out rows."""

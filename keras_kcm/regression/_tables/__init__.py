@@ -1,0 +1,1 @@
+"""From the caller's table to scaled rows and folds."""
