@@ -17,12 +17,18 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 from tqdm import tqdm
 
 from keras_kcm._core import arguments
-from keras_kcm._core.progress import progress, say
+from keras_kcm._core.progress import say
 from keras_kcm.noise.config import as_additive
 from keras_kcm.regression import _checks
 from keras_kcm.regression._fitted import stored
 from keras_kcm.regression._fitted.deviation import Deviation
-from keras_kcm.regression._fitted.fitting import Deferred, as_function, in_given_order, solve
+from keras_kcm.regression._fitted.fitting import (
+    Deferred,
+    as_function,
+    in_given_order,
+    solve,
+    working,
+)
 from keras_kcm.regression._fitted.layer import as_model
 from keras_kcm.regression._kernels.forms import tiles
 from keras_kcm.regression._kernels.kernels import Kernel, Matern
@@ -158,7 +164,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         held out together, and what they share is treated as noise.
         """
         self.__dict__.pop("_function", None)  # A failed refit must not leave half of an old model.
-        with progress(None, "Reading the rows", " passes", bool(self.verbose)) as bar:
+        with working("Reading the rows", bool(self.verbose)) as bar:
             training = self._training(bar)
             is_chosen = _checks.is_auto(self.noise)
             noise = None if is_chosen else as_additive(self.noise, "Kernel regression")

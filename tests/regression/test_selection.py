@@ -2,17 +2,15 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from matplotlib.figure import Figure
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as peer
 from sklearn.linear_model import RidgeCV
 
 from keras_kcm.regression import RBF, Matern, MetricBlend, NeuralTangent, SmoothedKernelRegressor
-from keras_kcm.regression._selection.likelihood import Blocks, Parameters, negative_log_likelihood
+from keras_kcm.regression._selection.likelihood import Parameters, negative_log_likelihood
+from keras_kcm.regression._tables.rows import Rows
 from tests.regression.reference import fitted, literal_loop, rmse, slope, slope_error, wave
-
-NO_GROUPS = np.zeros((1, 0), np.int64)
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +102,7 @@ def test_the_likelihood_and_its_gradient_match_scikit_learn(nu):
     y = y / np.sqrt(y @ np.linalg.solve(kernel(x), y) / len(y))  # The best signal variance is 1.
     process = GaussianProcessRegressor(kernel, alpha=0, optimizer=None).fit(x, y)
     expected, rise = process.log_marginal_likelihood(kernel.theta, eval_gradient=True)
-    blocks = Blocks(*map(tf.constant, (x[None], y[None, :, None], np.ones((1, 30)), NO_GROUPS)))
+    blocks = [Rows(x, y[:, None], np.ones(30), np.arange(30), np.zeros(0))]
     at = Parameters(kernel.theta[:-1], kernel.theta[-1], 0.0, 0.0, np.zeros((0, 0)))
     value, by = negative_log_likelihood(at, blocks, nu)
     gradient = np.append(by.log_scales, by.noise)
@@ -126,7 +124,7 @@ def test_the_likelihood_with_a_metric_weights_and_groups_matches_numpy():
         return (np.log(y @ np.linalg.solve(matrix, y) / 30) + np.linalg.slogdet(matrix)[1] / 30) / 2
 
     v = rng.normal(size=12) / 2
-    blocks = Blocks(*(tf.constant(part[None]) for part in (x, y[:, None], weights, groups)))
+    blocks = [Rows(x, y[:, None], weights, np.arange(30), groups)]
     value, by = negative_log_likelihood(unpack(v), blocks, 1.5)
     differences = [truth(unpack(v + h)) - truth(unpack(v - h)) for h in 1e-5 * np.eye(12)]
     assert value == pytest.approx(truth(unpack(v)))

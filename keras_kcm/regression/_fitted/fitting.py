@@ -1,9 +1,14 @@
 """Solves a table, and turns the solution into what the estimator keeps."""
 
+import contextlib
 import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
+from tqdm import tqdm
 
 from keras_kcm._core.progress import progress
 from keras_kcm.regression._fitted.deviation import Deviation, calibrated
@@ -13,6 +18,18 @@ from keras_kcm.regression._solvers.memory import Limits, plan
 from keras_kcm.regression._solvers.training import Fit, Training
 from keras_kcm.regression._tables.rows import Fold, Rows
 from keras_kcm.regression._tables.table import Table
+
+_thread_pools = functools.cache(ThreadpoolController)
+
+
+@contextlib.contextmanager
+def working(stage: str, verbose: bool) -> Iterator[tqdm]:
+    """A progress bar, and one thread for BLAS, whose idle ones would spin against TensorFlow's."""
+    with (
+        _thread_pools().limit(limits=1, user_api="blas"),
+        progress(None, stage, " passes", verbose) as bar,
+    ):
+        yield bar
 
 
 def solve(
@@ -71,7 +88,7 @@ class Deferred(NamedTuple):
 
     def run(self, verbose: bool) -> Deviation:
         settings = self.settings | {"limits": Limits(**self.settings["limits"])}
-        with progress(None, "Fitting the folds", " passes", verbose) as bar:
+        with working("Fitting the folds", verbose) as bar:
             training = Training(**settings, progress=bar)
             return self.finish(solve(training, self.kernel, self.rows, self.folds, True)[1])
 

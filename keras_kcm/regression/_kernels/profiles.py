@@ -30,28 +30,14 @@ def squared_distances(x1: tf.Tensor, x2: tf.Tensor, scales: float | tf.Tensor = 
     return tf.where(squared < 2e-15 * norms, tf.zeros((), squared.dtype), squared)
 
 
-def _radius(nu: float, squared: tf.Tensor) -> tf.Tensor:
-    return tf.sqrt(tf.maximum(2 * nu * squared, 1e-300))
-
-
 def closed_form(nu: float, squared: tf.Tensor) -> tf.Tensor:
     """The Matern kernel of unit length scale, for `nu` in `CLOSED_ORDERS`."""
     if nu == math.inf:
         return tf.exp(-0.5 * squared)
-    z = _radius(nu, squared)
+    z = tf.sqrt(tf.maximum(2 * nu * squared, 1e-300))
     if nu == 0.5:
         return tf.exp(-z)
     return (1 + z if nu == 1.5 else 1 + z + z * z / 3) * tf.exp(-z)
-
-
-def closed_form_slope(nu: float, squared: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """The derivative of `value = closed_form(nu, squared)` in `squared`; 0 at a cusp."""
-    if nu == math.inf:
-        return -0.5 * value
-    if nu == 0.5:
-        return tf.math.divide_no_nan(value, -2 * tf.sqrt(squared))
-    z = _radius(nu, squared)
-    return value * (-1.5 / (1 + z) if nu == 1.5 else -2.5 * (1 + z) / (3 + z * (3 + z)))
 
 
 class Tables(NamedTuple):

@@ -4,16 +4,14 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 from scipy.optimize import minimize
 from scipy.special import expit
 
 from keras_kcm.regression._kernels.kernels import RBF, Kernel, Matern, MetricBlend
 from keras_kcm.regression._kernels.profiles import CLOSED_ORDERS
 from keras_kcm.regression._selection.likelihood import (
-    Blocks,
     Parameters,
-    mean_gradient_product,
+    gradient_products,
     negative_log_likelihood,
 )
 from keras_kcm.regression._solvers.training import Training
@@ -128,10 +126,10 @@ class Learner:
         likelihood then moves both terms, which lets them settle on different ranges.
         """
         blocks = self._blocks(self._index)
-        product = np.nan_to_num(mean_gradient_product(fit.at, blocks, fit.nu))
+        product = gradient_products(fit.at, blocks, fit.nu)
         values, vectors = np.linalg.eigh(product)
         metric = (vectors * np.sqrt(np.maximum(values, 0)))[:, -_MAX_RANK:]
-        steps = np.diff(blocks.x[0], axis=0)
+        steps = np.diff(blocks[0].x, axis=0)
         old, new = (
             np.median(np.linalg.norm(each, axis=1))
             for each in (steps * np.exp(-fit.at.log_scales), steps @ metric)
@@ -148,9 +146,8 @@ class Learner:
     def penalty(self, fit: Learned) -> float:
         """The ridge penalty that `fit` implies for its kernel."""
         signal = 1 + math.exp(fit.at.balance) * bool(fit.at.metric.size)
-        blocks = self._blocks(self._index)
         noise = math.exp(fit.at.noise)
-        if blocks.groups.shape[1]:
+        if self._blocks(self._index)[0].groups.size:
             noise += math.exp(fit.at.shared) * self.num_rows / len(np.unique(self._rows.groups))
         return noise * self._rows.weights[self._index].mean() / signal
 
@@ -172,11 +169,11 @@ class Learner:
         metric[np.ix_(active, columns)] = fit.at.metric / self._spread[:, None] * scales[columns]
         return MetricBlend(kernel, metric, float(expit(fit.at.balance)))
 
-    def _blocks(self, index: np.ndarray) -> Blocks:
-        x, y, weights, _, groups = self._rows.take(index)
+    def _blocks(self, index: np.ndarray) -> list[Rows]:
+        x, y, weights, copies, groups = self._rows.take(index)
         if len(np.unique(groups)) == groups.size:
             groups = groups[:, :0]
-        return Blocks(*map(tf.constant, (x, y, weights / weights.mean(), groups.astype(np.int64))))
+        return list(map(Rows, x, y, weights / weights.mean(), copies, groups))
 
     def _optimize(
         self, nu: float, start: Parameters, most: int, index: np.ndarray, tied: bool = False
@@ -194,8 +191,9 @@ class Learner:
         def objective(vector: np.ndarray) -> tuple[float, np.ndarray]:
             self._training.progress.update()
             at = unpack(vector)
-            value, by = negative_log_likelihood(at, blocks, nu)
-            if not math.isfinite(value):  # The factorisation failed; the search backs off.
+            try:
+                value, by = negative_log_likelihood(at, blocks, nu)
+            except np.linalg.LinAlgError:  # The search backs off.
                 return 1e3, np.zeros_like(vector)
             by_change = start.metric.T @ by.metric * math.exp(vector[count + 3])
             gradient = np.concatenate(

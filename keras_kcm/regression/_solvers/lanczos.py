@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
-from scipy.linalg import eigh_tridiagonal
+from scipy.linalg import eigh, eigh_tridiagonal
 
 from keras_kcm._core import arguments
 from keras_kcm.regression import _checks
@@ -35,8 +35,9 @@ def _unit(rows: np.ndarray, norms: np.ndarray) -> np.ndarray:
 
 def eigen_spectra(matrix: tf.Tensor, targets: np.ndarray, held_out: tf.Tensor) -> list[Spectrum]:
     """Exact spectra. Shapes: `matrix` `(n, n)`, `targets` `(n, T)`, `held_out` `(h, n)`."""
-    values, vectors = tf.linalg.eigh(matrix)
-    values = np.maximum(values.numpy(), 0)
+    # TensorFlow's own is slower, and fails to converge on some matrices of low numerical rank.
+    values, vectors = eigh(matrix, driver="evd")
+    values, vectors = np.maximum(values, 0), tf.constant(vectors)
     components = tf.matmul(targets, vectors, transpose_a=True).numpy()
     exact = np.zeros_like(values)
     expand, read_out = _times(vectors), _times(held_out, vectors)
