@@ -1,5 +1,8 @@
 """The checks that are particular to regression."""
 
+from datetime import date, timedelta
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
@@ -32,8 +35,28 @@ def decay(value: float) -> float:
     return float(value)
 
 
+def no_times(name: str, value: Any) -> None:
+    """Refuses dates and time spans, which as numbers would depend on the unit they are kept in."""
+    dtypes = getattr(value, "dtypes", None)
+    if dtypes is None or not np.iterable(dtypes):
+        dtypes = [value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype]
+    dtypes = [getattr(getattr(each, "categories", None), "dtype", each) for each in dtypes]
+    kinds = {getattr(each, "kind", None) for each in dtypes}
+    cells = set(map(type, np.asarray(value).flat)) if "O" in kinds else set()
+    if (
+        kinds & {"M", "m"}
+        or any(each.is_temporal() for each in dtypes if hasattr(each, "is_temporal"))  # Polars.
+        or any(issubclass(each, (date, timedelta, np.datetime64, np.timedelta64)) for each in cells)
+    ):
+        raise ValueError(
+            f"`{name}` holds dates or time spans. Convert them to numbers in one unit, "
+            "as in `(dates - np.datetime64('2000-01-01')) / np.timedelta64(1, 'D')`."
+        )
+
+
 def finite_array(name: str, value: ArrayLike) -> np.ndarray:
     """Returns `value` as a float64 array without NaN or infinities."""
+    no_times(name, value)
     if np.iscomplexobj(np.asarray(value)):
         raise ValueError(f"`{name}` must be real, got complex numbers.")
     array = np.asarray(value, np.float64)

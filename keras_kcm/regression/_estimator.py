@@ -21,10 +21,11 @@ from keras_kcm._core.progress import say
 from keras_kcm.noise.config import as_additive
 from keras_kcm.regression import _checks
 from keras_kcm.regression._fitted import stored
+from keras_kcm.regression._fitted.calibration import Calibration
 from keras_kcm.regression._fitted.deviation import Deviation
 from keras_kcm.regression._fitted.fitting import (
-    Deferred,
     as_function,
+    centered,
     in_given_order,
     solve,
     working,
@@ -41,7 +42,7 @@ from keras_kcm.regression._tables.folds import MAX_HELD_OUT
 from keras_kcm.regression._tables.table import Given, Table, prepare
 
 _NOT_NUMBERS = (
-    "Every cell of `X` must be a finite number. Convert dates. For categories and gaps, put the "
+    "Every cell of `X` must be a finite number. For categories and gaps, put the "
     'regressor in the Pipeline under "Categories and missing cells" in docs/regression.md, which '
     "uses scikit-learn's ColumnTransformer, OneHotEncoder and SimpleImputer."
 )
@@ -57,8 +58,9 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         w <- (1 - weight_decay) w + step_size (y - K_S(X, X) w)
 
     and predicts `K_S(x, X) w`. The loop is never run, so 1e12 steps are as feasible as ten. With
-    the first four arguments given and `standardize=False`, the result is that iterate. What
-    "auto" does for the kernel, the noise and the steps is this library's, not the paper's.
+    the first four arguments given and `standardize=False`, the result is that iterate.
+    Otherwise an intercept makes the training rows' predictions average to their targets' mean.
+    What "auto" does for the kernel, the noise and the steps is this library's, not the paper's.
 
     Shapes: `X` is `(n, D)` and `y` is `(n,)` or `(n, T)`. Targets share one kernel, noise and
     stopping time. Arithmetic is float64, but a large matrix is stored in float32 where the
@@ -79,7 +81,9 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             standard deviations, which leave out wild cells; predictions are in the units of `y`.
         cv: Which rows are held out: a scikit-learn splitter, a list of (train, test) indices, or
             a number of random folds. Random folds keep groups and near-copies together.
-        keep_outliers: Also fit rows whose target is wildly unlike those of their neighbours.
+        keep_outliers: What becomes of rows whose target is wildly unlike those nearby. With `None`
+            they count in the mean of the predictions but do not shape them, and `fit` warns.
+            `True` fits them like any row, and `False` drops them.
         num_samples: The number of draws N of the noise, or `None` for the limit.
         solver: "eigen" or "lanczos", which are exact; "low_rank"; "local", which adds fits in
             overlapping cells to that; or "auto" to go by size.
@@ -101,7 +105,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             `num_steps_`; otherwise `None`.
         centers_, dual_coef_: The rows and the weights `w` of the expansion, in fitted units.
             Under "local" the cells come on top.
-        outliers_: The indices of the rows that were left out for their targets.
+        outliers_: The indices of the rows with such a target; empty if `keep_outliers=True`.
         solver_: The route taken.
         converged_: Whether the solver met its tolerance. If not, `fit` warns.
         residual_: The estimated error of the fitted values from that of the exact iterate,
@@ -124,7 +128,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         standardize: bool = True,
         *,
         cv: Any = None,
-        keep_outliers: bool = False,
+        keep_outliers: bool | None = None,
         num_samples: int | None = None,
         solver: str = "auto",
         memory_budget: float = 4 * 2**30,
@@ -160,8 +164,8 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     ) -> "SmoothedKernelRegressor":
         """Chooses whatever is "auto", then descends on all rows.
 
-        A `sample_weight` of k counts as k copies of its row. Rows with one label in `groups` are
-        held out together, and what they share is treated as noise.
+        A `sample_weight` of k counts as k copies of its row that are held out together. So are
+        rows with one label in `groups`, and what those share is treated as noise.
         """
         self.__dict__.pop("_function", None)  # A failed refit must not leave half of an old model.
         with working("Reading the rows", bool(self.verbose)) as bar:
@@ -189,17 +193,29 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             self.solver_, fit = solve(
                 training, smooth, table.rows, table.folds, training.num_steps is None
             )
-            deferred = Deferred.of(training, smooth, table, search.optimism)
-            self._deviation: Deviation | Deferred | None = (
-                deferred.finish(fit) if fit.folds else deferred
+            function = as_function(fit, smooth, table)
+            counted = given.weights * ((table.position >= 0) | (self.keep_outliers is None))
+            if not is_literal:
+                function = centered(function, given.x, given.y, counted)
+            intercept, unit, _ = table.y_scaling
+            calibration = Calibration(
+                training.settings(),
+                smooth,
+                table.rows,
+                table.folds,
+                intercept,
+                unit,
+                search.optimism,
+                shift=(function.intercept - intercept) / unit,
+                suspects=counted[table.outliers].sum() / counted.sum(),
             )
-            self._record(fit, smooth, table, given.weights)
+            self._deviation: Deviation | Calibration | None = (
+                calibration.finish(fit) if fit.folds else calibration
+            )
+            self._record(fit, table, given.weights)
+            self._function = function
         if len(self.outliers_):
-            say(
-                f"Left out {len(self.outliers_):,} row(s) whose target is wildly unlike those "
-                "nearby. `outliers_` lists them, and `keep_outliers=True` fits them.",
-                bool(self.verbose),
-            )
+            self._announce_outliers(given)
         if not self.converged_:
             warnings.warn(
                 f"The solver stopped short of its tolerance after {self.num_products_} products, "
@@ -215,19 +231,21 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """Returns float64 predictions, `(n,)` or `(n, T)` like `y`, a block at a time.
 
-        With `return_std`, also the standard deviation of a new observation about each. It is
-        scaled so that 1.645 of them covered 90% of the held-out rows. If `num_steps` was given,
-        the first such call may have to fit the folds.
+        With `return_std`, also the standard deviation of a new observation about each. It follows
+        the size of held-out errors at similar rows, so that 1.645 of them cover 90%. If `num_steps`
+        was given, the first such call may have to fit the folds.
         """
         check_is_fitted(self)
         x = self._features(X, reset=False)
         shape = len(x), *self.dual_coef_.shape[1:]
-        mean = self._function(x).reshape(shape)
+        mean = self._function(x)
         if not return_std:
-            return mean
+            return mean.reshape(shape)
         deviation, form = self._calibrated(), self._function.kernel.form(x.shape[1])
-        parts = [deviation(form, rows) for rows in tiles(self._function.scaling(x))]
-        return mean, np.concatenate(parts).reshape(shape)
+        parts = zip(tiles(self._function.scaling(x)), tiles(mean), strict=True)
+        return mean.reshape(shape), np.concatenate(
+            [deviation(form, *part) for part in parts]
+        ).reshape(shape)
 
     def to_keras(self, dtype: str = "float64", return_std: bool = False) -> keras.Model:
         """Returns a frozen Keras model from raw features to what `predict` returns.
@@ -259,6 +277,22 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(stored.unpacked(state))
 
+    def _announce_outliers(self, given: Given) -> None:
+        rows = f"{len(self.outliers_):,} row(s) whose target is wildly unlike those nearby"
+        if self.keep_outliers is not None:
+            say(f"Left out {rows}. `outliers_` lists them.", bool(self.verbose))
+            return
+        others = given.weights.copy()
+        others[self.outliers_] = 0
+        before, after = (np.average(given.y, 0, each) for each in (others, given.weights))
+        moves = ", ".join(f"from {a:.4g} to {b:.4g}" for a, b in zip(before, after, strict=True))
+        warnings.warn(
+            f"Found {rows}, listed in `outliers_`. They move the mean {moves}, and every "
+            "prediction with it. If they are errors, pass `keep_outliers=False`. To fit them as "
+            "they are, pass True.",
+            stacklevel=3,
+        )
+
     def _chooses(self) -> bool:
         return any(map(_checks.is_auto, (self.kernel, self.noise, self.num_steps)))
 
@@ -267,7 +301,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             raise ValueError(
                 "This regressor was stored without held-out errors. Fit it again for `return_std`."
             )
-        if isinstance(self._deviation, Deferred):
+        if isinstance(self._deviation, Calibration):
             self._deviation = self._deviation.run(bool(self.verbose))
         return self._deviation
 
@@ -280,7 +314,8 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
         arguments.choice("solver", self.solver, SOLVERS)
         arguments.boolean("standardize", self.standardize)
-        arguments.boolean("keep_outliers", self.keep_outliers)
+        if self.keep_outliers is not None:
+            arguments.boolean("keep_outliers", self.keep_outliers)
         # Whatever "auto" picks can be smoothed if and only if these stand-ins can.
         kernel: Any = Matern() if _checks.is_auto(self.kernel) else self.kernel
         smoothed(kernel, None if _checks.is_auto(self.noise) else self.noise, self.num_samples)
@@ -303,6 +338,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         )
 
     def _features(self, X: ArrayLike, reset: bool) -> np.ndarray:
+        _checks.no_times("X", X)
         try:
             x = validate_data(self, X, dtype=np.float64, ensure_all_finite=False, reset=reset)
         except (ValueError, np.exceptions.DTypePromotionError) as error:
@@ -316,6 +352,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _validated(
         self, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, groups: ArrayLike | None
     ) -> Given:
+        _checks.no_times("y", y)
         targets = validate_data(self, y=y, multi_output=True, y_numeric=True)
         x = self._features(X, reset=True)
         check_consistent_length(x, targets)
@@ -330,7 +367,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         y = _checks.finite_array("y", targets).reshape(len(x), -1)
         return Given(x, y, _checks.sample_weight(weights, len(x)), _checks.groups(groups, len(x)))
 
-    def _record(self, fit: Fit, kernel: Kernel, table: Table, weights: np.ndarray) -> None:
+    def _record(self, fit: Fit, table: Table, weights: np.ndarray) -> None:
         if self.solver_ in ("eigen", "lanczos"):
             fit = in_given_order(fit, table, weights)
         # In thousands of dimensions K_S(0) can underflow. Predictions never use this factor.
@@ -344,7 +381,6 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.converged_, self.residual_ = fit.stop.converged, fit.stop.residual
         self.cell_path_ = fit.local.path if fit.local else None
         self.outliers_ = table.outliers
-        self._function = as_function(fit, kernel, table)
 
 
 def _begin_stage(bar: tqdm, name: str) -> None:

@@ -15,9 +15,9 @@ from keras_kcm.regression import (
     Matern,
     NeuralTangent,
     SmoothedKernelRegressor,
-    _operators,
     smoothed,
 )
+from keras_kcm.regression._solvers import operators
 from keras_kcm.regression._solvers.memory import Limits, plan
 from keras_kcm.regression._solvers.operators import KernelMatrix
 from tests.regression.reference import VALUES, kernel_of, literal_loop, noise_of, rmse, wave
@@ -159,7 +159,7 @@ def test_more_rows_never_bring_an_earlier_route_back(steps_are_given, last_exact
 
 def test_products_that_round_like_tf32_are_noticed(monkeypatch):
     """A GPU rounds float32 products of matrices to 10 bits, but not those with a vector."""
-    product = _operators._apply
+    product = operators._apply
 
     def ten_bits(values):
         return tf.bitcast(tf.bitcast(values, tf.int32) + 2**12 & -(2**13), tf.float32)
@@ -169,7 +169,7 @@ def test_products_that_round_like_tf32_are_noticed(monkeypatch):
             group, left, right = list(map(ten_bits, group)), ten_bits(left), ten_bits(right)
         return product(group, left, right)
 
-    monkeypatch.setattr(_operators, "_apply", on_a_gpu)
+    monkeypatch.setattr(operators, "_apply", on_a_gpu)
     x, y = wave(2100)
     y = np.stack([y + k * x[:, 0] for k in range(5)], 1)
     model = exact(RBF(1.0), None, 1e14, 1e-4, 1e-5, tolerance=1e-3).fit(x, y)

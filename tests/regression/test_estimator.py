@@ -1,15 +1,18 @@
 """The scikit-learn contract, and data as it really comes."""
 
+import itertools
+
 import numpy as np
 import pytest
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import keras_kcm
-from keras_kcm.regression import RBF, Matern, SmoothedKernelRegressor
+from keras_kcm.regression import RBF, Matern, MetricBlend, SmoothedKernelRegressor
 from tests.helpers import ROOT
 from tests.regression.reference import rmse, wave
 
@@ -41,6 +44,26 @@ def test_grid_search_over_a_pipeline():
     grid = {"smoothedkernelregressor__kernel": [RBF(0.001), Matern(1.0)]}
     search = GridSearchCV(pipeline, grid, cv=2).fit(X, Y)
     assert search.best_estimator_[-1].kernel_ == Matern(1.0) and search.best_score_ > 0.5
+
+
+def test_grid_search_over_a_kernels_arguments():
+    model = SmoothedKernelRegressor(Matern(0.5, 2.5), None)
+    search = GridSearchCV(model, {"kernel__length_scale": [0.001, 1]}, cv=2).fit(X, Y)
+    assert search.best_estimator_.kernel_ == Matern(1, 2.5) and model.kernel == Matern(0.5, 2.5)
+
+
+def test_setting_a_kernels_arguments_leaves_what_holds_it_alone():
+    inner = RBF(1.0)
+    blend = MetricBlend(inner, np.eye(2))
+    model = SmoothedKernelRegressor(blend, None, 100).fit(X, Y)
+    before, _ = model.predict(X_NEW), blend(X)
+    model.set_params(kernel__kernel__length_scale=20.0)
+    np.testing.assert_allclose(blend(X), rbf_kernel(X, gamma=1 / 800), atol=1e-12)
+    np.testing.assert_array_equal(model.predict(X_NEW), before)
+    assert inner == model.kernel_.kernel == RBF(1.0)
+    for bad, message in (({"length_scale": -1}, "above 0"), ({"nu": 1}, "no .*nu")):
+        with pytest.raises(ValueError, match=message):
+            inner.set_params(**bad)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +163,24 @@ def test_progress_follows_verbose(capsys, monkeypatch):
 def test_bad_input_is_explained(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         predictions(**options)
+
+
+def test_dates_and_time_spans_are_refused_in_every_form():
+    pd = pytest.importorskip("pandas")
+    spans = np.arange(50).astype("timedelta64[D]")
+    dates = pd.Series(np.datetime64("2020-01-01", "s") + spans)
+    columns = [dates, dates.dt.tz_localize("UTC"), dates.astype("category"), dates.dt.date, spans]
+    forms = [pd.DataFrame({"when": column}) for column in (*columns, dates.shift())]
+    forms += [dates.to_numpy()[:, None], [[span, 1.0] for span in spans], forms[0].assign(a=1.0)]
+    model = SmoothedKernelRegressor(RBF(), None, 10).fit(X[:, :1], Y)
+    calls = model.predict, lambda x: predictions(x=x)
+    for form, call in itertools.product(forms, calls):
+        with pytest.raises(ValueError, match="dates or time spans"):
+            call(form)
+    with pytest.raises(ValueError, match="dates or time spans"):
+        model.to_keras().predict(spans[:, None])
+    with pytest.raises(ValueError, match="`y` holds dates"):
+        predictions(y=spans)
 
 
 def test_the_documented_pipeline_takes_categories_and_missing_cells():

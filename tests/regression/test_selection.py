@@ -9,6 +9,7 @@ from sklearn.linear_model import RidgeCV
 
 from keras_kcm.regression import RBF, Matern, MetricBlend, NeuralTangent, SmoothedKernelRegressor
 from keras_kcm.regression._selection.likelihood import Parameters, negative_log_likelihood
+from keras_kcm.regression._solvers.path import earliest_best
 from keras_kcm.regression._tables.rows import Rows
 from tests.regression.reference import fitted, literal_loop, rmse, slope, slope_error, wave
 
@@ -79,6 +80,11 @@ def test_smoothing_is_chosen_when_the_kernel_is_too_rough():
     assert rmse(auto.predict(x_new), truth) < 0.8 * rmse(plain.predict(x_new), truth)
 
 
+def test_a_dip_after_the_error_has_soared_is_not_chosen():
+    assert earliest_best(np.array([1, 0.2, 0.3, 25, 0.1])) == 1
+    assert earliest_best(np.array([1, 0.2, 0.5, 0.1, 25])) == 3
+
+
 def test_the_neural_tangent_kernel_needs_no_further_settings():
     x, y = wave(150)
     model = SmoothedKernelRegressor(NeuralTangent()).fit(x, y)
@@ -96,13 +102,13 @@ def test_the_order_of_a_gaussian_process_is_recovered(nu):
 
 @pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, np.inf])
 def test_the_likelihood_and_its_gradient_match_scikit_learn(nu):
-    x, y = wave(30, 4)
+    x, y = wave(70, 4)
     scales, noise = np.array([0.7, 1.0, 2.0, 3.0]), 0.1
     kernel = peer.Matern(scales, nu=nu) + peer.WhiteKernel(noise)
     y = y / np.sqrt(y @ np.linalg.solve(kernel(x), y) / len(y))  # The best signal variance is 1.
     process = GaussianProcessRegressor(kernel, alpha=0, optimizer=None).fit(x, y)
     expected, rise = process.log_marginal_likelihood(kernel.theta, eval_gradient=True)
-    blocks = [Rows(x, y[:, None], np.ones(30), np.arange(30), np.zeros(0))]
+    blocks = [Rows(x, y[:, None], np.ones(70), np.arange(70), np.zeros(0))]
     at = Parameters(kernel.theta[:-1], kernel.theta[-1], 0.0, 0.0, np.zeros((0, 0)))
     value, by = negative_log_likelihood(at, blocks, nu)
     gradient = np.append(by.log_scales, by.noise)

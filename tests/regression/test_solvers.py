@@ -3,9 +3,11 @@ import pytest
 import tensorflow as tf
 from sklearn.gaussian_process import kernels as peer
 
-from keras_kcm.regression import Matern, gradient_descent
+from keras_kcm.regression import RBF, Matern, gradient_descent
+from keras_kcm.regression._solvers.lanczos import eigen_spectra
 from keras_kcm.regression._solvers.operators import TILE_BYTES, KernelMatrix
 from keras_kcm.regression._solvers.spectrum import Descent
+from keras_kcm.regression._tables.scaling import Scaling
 from tests.regression.reference import VALUES, literal_loop, wave
 
 X, Y = wave(120)
@@ -87,3 +89,18 @@ def test_stored_and_recomputed_tiles_multiply_like_the_dense_matrix():
 def test_bad_input_is_explained(arguments, message):
     with pytest.raises(ValueError, match=message):
         gradient_descent(*arguments)
+
+
+def test_an_rbf_matrix_of_a_field_of_plots_has_a_spectrum():
+    """TensorFlow's `eigh` does not converge on this one, with its rows in this order."""
+    plots = (
+        "dd55e6677332b112e131fade9f1d76bab2a6d92e5a1ef619a9591bef56e39e53b3d2f9a2e913fb95f57f9266"
+        "72266a5ff7715eeba5fef396b529be6b6f2b352afdd16e16252f757d9a21f16d79b93e27913a3b525bdf3765"
+        "22e57ea3f2d6a139d57ab69757af771fabed51ff99d3ae639bda1a7b5d1711ee93bdbfe2623daaeabb3fd79d"
+        "6933db2d1536adb72361a7e7"
+    )
+    x = np.reshape([int(digit, 16) for digit in plots], (-1, 2)).astype(float)
+    matrix = RBF()(Scaling.standard(x, np.ones(len(x)))(x))
+    (spectrum,) = eigen_spectra(tf.constant(matrix), x[:, :1], tf.constant(matrix))
+    product = spectrum.expand((spectrum.eigenvalues * spectrum.components)[:, None])
+    np.testing.assert_allclose(product, matrix @ x[:, :1], atol=1e-9)

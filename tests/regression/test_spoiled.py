@@ -1,5 +1,7 @@
 """Wild cells, wild targets and near-copies, and that clean data pay nothing for the defence."""
 
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,12 +10,13 @@ from sklearn.datasets import load_diabetes, make_friedman1
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import StandardScaler
 
-from keras_kcm.regression import RBF
+from keras_kcm.regression import RBF, SmoothedKernelRegressor
 from keras_kcm.regression._tables.copies import near_copies
 from keras_kcm.regression._tables.scaling import wild_cells
 from tests.regression.reference import fitted, rmse, slope, slope_error
 
 X, Y = slope(300)
+screened = functools.partial(fitted, keep_outliers=False)
 seeded = settings(max_examples=4, deadline=None, derandomize=True, database=None)
 
 
@@ -37,19 +40,24 @@ def test_rows_with_a_code_for_missing_are_predicted_from_their_other_features():
     assert rmse(model.predict(x[400::5]), x[400::5, 1]) < 0.5  # Ignoring them would leave 1.
 
 
-def test_one_wild_target_in_real_data_is_left_out(capsys):
+def test_one_wild_target_costs_what_it_moves_the_mean_unless_dropped(capsys):
     x, y = load_diabetes(return_X_y=True)
-    spoiled = y[:300] + 100 * y.std() * (np.arange(300) == 7)
-    model = fitted(x[:300], spoiled).set_params(verbose=True).fit(x[:300], spoiled)
-    errors = [rmse(m.predict(x[300:]), y[300:]) for m in (model, fitted(x[:300], y[:300]))]
-    assert errors[0] < 1.05 * errors[1] and list(model.outliers_) == [7]
-    assert "Left out 1 row" in capsys.readouterr().out and len(model.centers_) == 299
+    spoiled, move = y[:300] + 100 * y.std() * (np.arange(300) == 7), 100 * y.std() / 300
+    means = f"from {np.delete(spoiled, 7).mean():.4g} to {spoiled.mean():.4g}"
+    with pytest.warns(UserWarning, match=f"1 row.*{means}.*keep_outliers=False"):
+        model = fitted(x[:300], spoiled)
+    dropped = SmoothedKernelRegressor(keep_outliers=False).fit(x[:300], spoiled)
+    allowed = 1.05 * rmse(fitted(x[:300], y[:300]).predict(x[300:]), y[300:])
+    assert rmse(model.predict(x[300:]) - move, y[300:]) < allowed
+    assert rmse(dropped.predict(x[300:]), y[300:]) < allowed
+    assert list(model.outliers_) == list(dropped.outliers_) == [7]
+    assert "Left out 1 row" in capsys.readouterr().out
 
 
-def test_outliers_stay_on_request_and_in_the_papers_iterate():
+def test_outliers_are_fitted_on_request_and_in_the_papers_iterate():
     y = np.append(1e3, Y[1:])
     given = {"kernel": RBF(0.1), "noise": None, "num_steps": 10**9}
-    assert list(fitted(X, y, **given).outliers_) == [0]
+    assert list(screened(X, y, **given).outliers_) == [0]
     for option in ({"keep_outliers": True}, {"standardize": False}):
         assert fitted(X, y, **given, **option).predict(X[:1]) == pytest.approx(1e3, rel=1e-3)
 
@@ -57,7 +65,7 @@ def test_outliers_stay_on_request_and_in_the_papers_iterate():
 def test_many_wild_targets_do_not_vouch_for_each_other():
     x, y = slope(6000)
     y[:200] = 999999
-    model = fitted(x, y, kernel=RBF(), noise=None, num_steps=1, solver="low_rank", num_centers=9)
+    model = screened(x, y, kernel=RBF(), noise=None, num_steps=1, solver="low_rank", num_centers=9)
     np.testing.assert_array_equal(model.outliers_, np.arange(200))
 
 
@@ -70,7 +78,7 @@ def test_spoiling_one_row_in_a_hundred_changes_little(clean, seed, part, digits)
         x[rows, rng.integers(3, size=3)] = 10**digits * rng.choice([-1, 1], 3)
     if part != "x":
         y[rows] = 10**digits * rng.choice([-1, 1], 3)
-    assert slope_error(fitted(x, y)) < 1.3 * clean
+    assert slope_error(screened(x, y)) < 1.3 * clean
 
 
 @seeded
@@ -144,7 +152,9 @@ def test_given_length_scales_are_in_standard_deviations():
         x, y, kernel=RBF(), noise=None, num_steps=1e12, step_size=1e-3, weight_decay=1e-4
     )
     ridge = KernelRidge(alpha=0.1, kernel="rbf", gamma=0.5).fit(z, y - y.mean())
-    np.testing.assert_allclose(model.predict(x), ridge.predict(z) + y.mean(), atol=1e-7)
+    np.testing.assert_allclose(
+        model.predict(x), ridge.predict(z) - ridge.predict(z).mean() + y.mean(), atol=1e-7
+    )
 
 
 @pytest.mark.parametrize(
@@ -186,5 +196,5 @@ def test_a_far_level_with_its_own_response_counts_in_the_choices():
 def test_a_code_for_a_missing_target_is_left_out(count, whole_row):
     x, y = X.copy(), Y.copy()
     y[:count], x[: count * whole_row, 0] = -999, -999
-    model = fitted(x, y, kernel=RBF(), noise=None, num_steps=1)
+    model = screened(x, y, kernel=RBF(), noise=None, num_steps=1)
     np.testing.assert_array_equal(model.outliers_, np.arange(count))

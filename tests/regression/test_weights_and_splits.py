@@ -67,6 +67,19 @@ def test_groups_keep_visits_of_one_patient_from_being_memorised():
     assert grouped.validation_path_.rmse.min() * y[:100].std() > 45
 
 
+@pytest.mark.parametrize("target_jitter", [0, 0.03])
+def test_jittered_copies_in_groups_do_as_well_as_one_copy(target_jitter):
+    """On a grid, where the copies are too near other rows to be found without their groups."""
+    rng = np.random.default_rng(0)
+    x = rng.integers(12, size=(1150, 2)) / 3.5
+    y = np.sin(2 * x[:, 0]) + x[:, 1] + 0.3 * rng.normal(size=1150)
+    row = np.repeat(np.arange(150), 3)
+    jitter = rng.normal(size=(450, 3)) * [0.03, 0.03, target_jitter]
+    grouped = fitted(x[row] + jitter[:, :2], y[row] + jitter[:, 2], groups=row)
+    errors = [rmse(m.predict(x[150:]), y[150:]) for m in (grouped, fitted(x[:150], y[:150]))]
+    assert errors[0] < 1.03 * errors[1]
+
+
 def test_a_time_series_split_does_as_well_as_ridge_on_the_future():
     ratios = []
     for seed in range(3):
@@ -118,7 +131,7 @@ def test_random_folds_keep_copies_and_groups_together(num_sets, count):
     rows = rows_of(index // 2, 2 * (index // 4) + (index % 4 > 0) + (index % 4 > 2) * len(index))
     folds = random_folds(rows, count, np.random.default_rng(0))
     held = np.concatenate([fold.held for fold in folds])
-    assert len(np.unique(held)) == len(held) and len(folds) <= (count or 5)
+    assert len(np.unique(held)) == len(held) and len(folds) <= (count or max(5, min(num_sets, 7)))
     for fold in folds:
         assert 0 < len(fold.held) <= 2000 and fold.train.any()
         assert not np.isin(fold.held // 4, np.flatnonzero(fold.train) // 4).any()
@@ -145,6 +158,7 @@ def test_pooled_folds_do_not_train_on_what_they_score(splitter):
         ({"groups": ["a"] * 60}, "one group"),
         ({"groups": COUNTS, "cv": KFold()}, "both sides"),
         ({"cv": GroupKFold()}, "groups"),
+        ({"cv": [(np.arange(50), np.arange(50, 61))]}, "does not index the 60 rows"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:The groups parameter")

@@ -1,20 +1,17 @@
 """Solves a table, and turns the solution into what the estimator keeps."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 from keras_kcm._core.progress import progress
-from keras_kcm.regression._fitted.deviation import Deviation, calibrated
 from keras_kcm.regression._fitted.function import Function
 from keras_kcm.regression._kernels.kernels import Kernel
-from keras_kcm.regression._solvers.memory import Limits, plan
+from keras_kcm.regression._solvers.memory import plan
 from keras_kcm.regression._solvers.training import Fit, Training
 from keras_kcm.regression._tables.rows import Fold, Rows
 from keras_kcm.regression._tables.table import Table
@@ -66,34 +63,7 @@ def as_function(fit: Fit, kernel: Kernel, table: Table) -> Function:
     return Function(kernel, table.x_scaling, fit.centers, fit.weights * unit, intercept, cells)
 
 
-class Deferred(NamedTuple):
-    """What deviations are made from. Given steps need no folds, until deviations are wanted."""
-
-    settings: dict[str, Any]
-    kernel: Kernel
-    rows: Rows
-    folds: list[Fold]
-    unit: np.ndarray
-    optimism: float  # The factor by which the held-out errors are too small.
-    shift: np.ndarray | float = 0.0
-    suspects: float = 0.0
-    follows_noise: bool = True
-
-    @classmethod
-    def of(cls, training: Training, kernel: Kernel, table: Table, optimism: float) -> "Deferred":
-        settings = vars(dataclasses.replace(training, tolerance=training.tolerance or 1e-5))
-        settings = {k: v for k, v in settings.items() if k != "progress"}
-        settings["limits"] = training.limits._asdict()
-        return cls(settings, kernel, table.rows, table.folds, table.y_scaling.scale, optimism)
-
-    def run(self, verbose: bool) -> Deviation:
-        settings = self.settings | {"limits": Limits(**self.settings["limits"])}
-        with working("Fitting the folds", verbose) as bar:
-            training = Training(**settings, progress=bar)
-            return self.finish(solve(training, self.kernel, self.rows, self.folds, True)[1])
-
-    def finish(self, fit: Fit) -> Deviation:
-        form, misses = self.kernel.form(self.rows.x.shape[1]), self.optimism * fit.stop.misses
-        return calibrated(
-            form, self.rows, fit.folds, misses, fit.descent, fit.stop.num_steps, self.unit
-        )
+def centered(function: Function, x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Function:
+    """With the intercept at which predictions at `x` average to the mean of `y`."""
+    shift = weights / weights.sum() @ (y - function(x))
+    return function._replace(intercept=function.intercept + shift)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm._core.types import Config
+from keras_kcm.regression import _checks
 from keras_kcm.regression._fitted.deviation import Deviation
 from keras_kcm.regression._fitted.function import Function
 from keras_kcm.regression._kernels.forms import fold
@@ -83,7 +84,8 @@ class KernelExpansion(keras.layers.Layer):
             mean += Cells(*map(tf.convert_to_tensor, self.cells))(form, x)
         if not self.deviation:
             return shaped(mean)
-        return shaped(mean), shaped(Deviation(*map(tf.convert_to_tensor, self.deviation))(form, x))
+        deviation = Deviation(*map(tf.convert_to_tensor, self.deviation))
+        return shaped(mean), shaped(deviation(form, x, mean))
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[Any, ...]:
         shape = (input_shape[0], self.num_targets) if self.num_targets else (input_shape[0],)
@@ -113,6 +115,7 @@ class KernelModel(keras.Model):
     """
 
     def _batches(self, batch_size: int | None, x: Any, *others: Any) -> tf.data.Dataset:
+        _checks.no_times("x", x)
         given = [np.asarray(part, np.float64) for part in others if part is not None]
         arrays = np.asarray(x, self.inputs[0].dtype), *given
         return tf.data.Dataset.from_tensor_slices(arrays).batch(batch_size or 32)
@@ -143,7 +146,10 @@ def as_model(
 ) -> keras.Model:
     """The frozen model of `function`."""
     offset, scale, limit = function.scaling
-    cells, spread = list(function.cells or []), list(deviation or [])
+    cells, spread = (
+        list(function.cells or []),
+        [each for each in deviation or [] if each is not None],
+    )
     layer = KernelExpansion(
         function.kernel,
         len(function.centers),

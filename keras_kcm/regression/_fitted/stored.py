@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from keras_kcm.regression._fitted.calibration import Calibration
 from keras_kcm.regression._fitted.deviation import Deviation
-from keras_kcm.regression._fitted.fitting import Deferred
 from keras_kcm.regression._fitted.function import Function
 from keras_kcm.regression._kernels import kernels, smoothing
 from keras_kcm.regression._solvers.cells import Cells
@@ -43,7 +43,7 @@ def unpacked(state: State) -> State:
             "rows": Rows(**deviation["rows"]),
             "folds": [Fold(**f) for f in deviation["folds"]],
         }
-        state["_deviation"] = Deferred(**deviation | parts)
+        state["_deviation"] = Calibration(**deviation | parts)
     elif deviation:
         state["_deviation"] = Deviation(**deviation)
     return state
@@ -72,7 +72,7 @@ def _migrated(state: State) -> State:
     if "table" in (deferred := state.get("_deviation") or {}):
         table = deferred.pop("table")
         deferred |= {"rows": table["rows"], "folds": table["folds"], "follows_noise": False}
-        deferred |= {"unit": table["y_scaling"]["scale"], "shift": 0.0, "suspects": 0.0}
+        deferred |= {"intercept": table["y_scaling"]["offset"], "unit": table["y_scaling"]["scale"]}
     return state
 
 

@@ -41,6 +41,7 @@ class Form(abc.ABC):
     log_scale = 0.0
     cost = 1  # Elementary kernels evaluated for one entry.
     stationary = True
+    _peak: float | None = None
 
     @abc.abstractmethod
     def block(self, x1: tf.Tensor, x2: tf.Tensor, compiled: bool = False) -> tf.Tensor:
@@ -83,8 +84,10 @@ class Form(abc.ABC):
 
     def peak(self, x: np.ndarray) -> float:
         """The largest `K(row, row)` over the rows of `x`."""
-        chunks = tiles(x[:1] if self.stationary else x, 64)
-        return max(float(tf.reduce_max(self.block(rows, rows))) for rows in chunks)
+        if self._peak is None or not self.stationary:
+            chunks = tiles(x[:1] if self.stationary else x, 64)
+            self._peak = max(float(tf.reduce_max(self.block(rows, rows))) for rows in chunks)
+        return self._peak
 
 
 def tiles(array: np.ndarray | tf.Tensor, size: int = TILE) -> list[tf.Tensor]:

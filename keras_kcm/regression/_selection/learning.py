@@ -16,14 +16,13 @@ from keras_kcm.regression._selection.likelihood import (
 )
 from keras_kcm.regression._solvers.training import Training
 from keras_kcm.regression._tables.neighbors import nearest, partition
-from keras_kcm.regression._tables.rows import Rows
+from keras_kcm.regression._tables.rows import Rows, usual_weight
 from keras_kcm.regression._tables.scaling import Scaling, constant_columns
 
-_BLOCK = 384
-# With many rows, covering the data matters more than the size of a block.
-_SMALL_BLOCK = 256
+_BLOCK = 280  # Rows in a block, to the nearest whole number of blocks.
+_ONE_BLOCK = 1.5 * _BLOCK
 _MAX_ROWS = 12_000  # In all blocks together.
-_BYTES_PER_ROW = 24 * 8 * _SMALL_BLOCK
+_BYTES_PER_ROW = 24 * 8 * _BLOCK
 _ORDER_BLOCKS = 16  # On which the orders are compared.
 _MAX_RANK = 32
 _DETAIL_ROWS = 30
@@ -58,13 +57,13 @@ class Learner:
         self._start = Parameters(
             np.full(self.num_features, self._prior), -3.0, -3.0, 0.0, np.zeros((0, 0))
         )
-        self._index = np.arange(min(self.num_rows, _BLOCK))[None]
+        self._index = np.arange(self.num_rows if self.num_rows <= _ONE_BLOCK else _BLOCK)[None]
 
     def rough_coordinates(self, x: np.ndarray) -> np.ndarray:
         """`x` in the length scales that a few rows give."""
         if self.is_trivial:
             return np.zeros((len(x), 1))
-        fit = self._optimize(1.5, self._start, 15, self._index[:, :_SMALL_BLOCK])
+        fit = self._optimize(1.5, self._start, 15, self._index[:, :_BLOCK])
         return self._scaling(x)[:, self._varies] * np.exp(-fit.at.log_scales)
 
     def per_feature(self, orders: tuple[float, ...] = CLOSED_ORDERS) -> list[Learned]:
@@ -75,9 +74,9 @@ class Learner:
         fits = _ranked([self._optimize(nu, self._start, 30, self._index) for nu in orders])
         if detail := self._finer_than(fits[0]):
             fits = [Learned(detail.value, nu, detail.at) for nu in orders]
-            if self.num_rows <= _BLOCK:
+            if self.num_rows <= _ONE_BLOCK:
                 fits = _ranked([self._optimize(f.nu, f.at, 30, self._index) for f in fits])
-        if self.num_rows > _BLOCK:
+        if self.num_rows > _ONE_BLOCK:
             self._index = self._neighborhoods(fits[0].at)
             # Which order is best can change with the density, so each gets a first look.
             some = self._index[:_ORDER_BLOCKS]
@@ -98,12 +97,12 @@ class Learner:
             return None
         start = self._start._replace(log_scales=np.full(self.num_features, math.log(2 * spacing)))
         fine = self._optimize(2.5, start, 15, index)
-        if self.num_rows > _BLOCK:
+        if self.num_rows > _ONE_BLOCK:
             coarse = self._optimize(coarse.nu, coarse.at, 4, index)
         return fine if fine.value < coarse.value - 0.02 else None
 
     def _neighborhoods(self, at: Parameters) -> np.ndarray:
-        count = -(-self.num_rows // (_BLOCK if self.num_rows <= 8 * _BLOCK else _SMALL_BLOCK))
+        count = max(1, round(self.num_rows / _BLOCK))
         parts = partition(self._rows.x * np.exp(-at.log_scales), count)
         size = min(map(len, parts))
         most = min(_MAX_ROWS, int(self._training.limits.memory_budget // _BYTES_PER_ROW))
@@ -115,9 +114,11 @@ class Learner:
         self._index = self._neighborhoods(fit.at)
         return self._optimize(fit.nu, fit.at, 8, self._index)
 
-    def one_scale(self, nu: float) -> Learned:
+    def one_scale(self, nu: float, start: Learned | None = None) -> Learned:
         """One length scale, in standard deviations, for all features."""
-        return self._optimize(nu, self._start, 15, self._index, tied=True)
+        at, most = (start.at, 3) if start else (self._start, 15)
+        at = at._replace(log_scales=np.resize(at.log_scales, self.num_features))
+        return self._optimize(nu, at, most, self._index, count=1)
 
     def with_metric(self, fit: Learned) -> Learned:
         """Adds a term in a full metric, which starts from the gradients of `fit`.
@@ -126,8 +127,10 @@ class Learner:
         likelihood then moves both terms, which lets them settle on different ranges.
         """
         blocks = self._blocks(self._index)
-        product = gradient_products(fit.at, blocks, fit.nu)
-        values, vectors = np.linalg.eigh(product)
+        try:
+            values, vectors = np.linalg.eigh(gradient_products(fit.at, blocks, fit.nu))
+        except np.linalg.LinAlgError:  # Scales from other rows need not factorise on these.
+            return fit
         metric = (vectors * np.sqrt(np.maximum(values, 0)))[:, -_MAX_RANK:]
         steps = np.diff(blocks[0].x, axis=0)
         old, new = (
@@ -151,10 +154,14 @@ class Learner:
             noise += math.exp(fit.at.shared) * self.num_rows / len(np.unique(self._rows.groups))
         return noise * self._rows.weights[self._index].mean() / signal
 
-    def linear(self) -> Kernel:
+    def linear(self) -> Learned:
         """So wide that its whole path is that of a linear model, much like ridge regression."""
         scales = self._start.log_scales + math.log(500)
-        return self.kernel(Learned(0.0, math.inf, self._start._replace(log_scales=scales)))
+        return Learned(math.inf, math.inf, self._start._replace(log_scales=scales, noise=-12.0))
+
+    def with_noise(self, fit: Learned) -> Learned:
+        """Fits the noise alone."""
+        return self._optimize(fit.nu, fit.at, 6, self._index, count=0)
 
     def kernel(self, fit: Learned) -> Kernel:
         """In the units of the rows."""
@@ -176,16 +183,19 @@ class Learner:
         return list(map(Rows, x, y, weights / weights.mean(), copies, groups))
 
     def _optimize(
-        self, nu: float, start: Parameters, most: int, index: np.ndarray, tied: bool = False
+        self, nu: float, start: Parameters, most: int, index: np.ndarray, count: int | None = None
     ) -> Learned:
-        """The metric is `start.metric (I + change) exp(stretch)`."""
+        """Moves `count` length scales: none, one for all, or by default each.
+
+        The metric is `start.metric (I + change) exp(stretch)`.
+        """
         blocks, rank = self._blocks(index), start.metric.shape[1]
-        count = 1 if tied else self.num_features
+        count = self.num_features if count is None else count
 
         def unpack(vector: np.ndarray) -> Parameters:
             scales, (noise, shared, balance, stretch), change = np.split(vector, [count, count + 4])
             metric = start.metric @ (np.eye(rank) + change.reshape(rank, rank)) * math.exp(stretch)
-            scales = np.broadcast_to(scales, self.num_features)
+            scales = np.broadcast_to(scales, self.num_features) if count else start.log_scales
             return Parameters(scales, noise, shared, balance, metric)
 
         def objective(vector: np.ndarray) -> tuple[float, np.ndarray]:
@@ -198,7 +208,7 @@ class Learner:
             by_change = start.metric.T @ by.metric * math.exp(vector[count + 3])
             gradient = np.concatenate(
                 [
-                    by.log_scales.reshape(count, -1).sum(1),
+                    by.log_scales.reshape(count or 1, -1).sum(1)[:count],
                     [by.noise, by.shared, by.balance, np.sum(by.metric * at.metric)],
                     by_change.ravel(),
                 ]
@@ -224,7 +234,7 @@ class Learner:
 def _counting(rows: Rows) -> Rows:
     """Leaves out rows of slight weight. To the likelihood they look too close to any fit."""
     typical = np.quantile(rows.weights, 0.5, weights=rows.weights, method="inverted_cdf")
-    counts = rows.weights >= _SLIGHT * min(typical, np.sort(rows.weights)[-30:][0])
+    counts = rows.weights >= _SLIGHT * min(typical, usual_weight(rows.weights))
     return rows if counts.all() else rows.take(counts)
 
 

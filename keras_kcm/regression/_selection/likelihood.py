@@ -13,7 +13,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import blas, lapack
+from scipy.linalg import cholesky, lapack
 
 from keras_kcm.regression._tables.rows import Rows
 
@@ -51,15 +51,31 @@ class _Term:
             self.slopes = (1 + r) * decay
             self.matrix = r * r * decay / 3 + self.slopes
 
-    def pulls(self, half: np.ndarray) -> np.ndarray:
-        """Row i of the derivative of `sum_j (half + half')[i, j] k(z_i, z_j)` in `z_i`."""
+    def pulls(self, weights: np.ndarray) -> np.ndarray:
+        """The gradient of `k(., z) @ weights` at each row, for each target: `(T, n, D)`."""
+        weights = weights.T[..., None]
+        return 2 * self.factor * (self.slopes @ weights * self.z - self.slopes @ (weights * self.z))
+
+    def derivatives(self, half: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Those of `sum(half * matrix)` and of each `w' matrix w / 2` in `z`: `(1 + T, n, D)`."""
         slopes, z = half * self.slopes, np.hstack([self.z, np.ones((len(half), 1))])
         sums = slopes @ z + slopes.T @ z
-        return 2 * self.factor * (sums[:, -1:] * self.z - sums[:, :-1])
+        first = 2 * self.factor * (sums[:, -1:] * self.z - sums[:, :-1])
+        return np.concatenate([first[None], weights.T[..., None] * self.pulls(weights)])
+
+
+def _invert(lower: np.ndarray) -> np.ndarray:
+    """In place. By halves, which at these sizes is twice as fast as LAPACK's own."""
+    if (middle := len(lower) // 2) < 32:
+        lower[:] = lapack.dtrtri(lower, lower=True)[0]
+    else:
+        first, second = _invert(lower[:middle, :middle]), _invert(lower[middle:, middle:])
+        lower[middle:, :middle] = -second @ lower[middle:, :middle] @ first
+    return lower
 
 
 class _Block:
-    """One block's covariance, solved for its targets."""
+    """One block's covariance C, solved for its targets."""
 
     def __init__(self, at: Parameters, rows: Rows, nu: float) -> None:
         self.x = rows.x - rows.x.mean(0)
@@ -67,33 +83,39 @@ class _Block:
         self.second = _Term(nu, self.x @ at.metric) if at.metric.size else None
         added = math.exp(at.balance) * self.second.matrix if self.second else 0
         covariance = added + self.first.matrix
-        self.same = rows.groups[:, None] == rows.groups if rows.groups.size else None
+        self.same = 1.0 * (rows.groups[:, None] == rows.groups) if rows.groups.size else None
         if self.same is not None:
             covariance += math.exp(at.shared) * self.same
         self.noise = math.exp(at.noise) / rows.weights
         covariance.flat[:: len(covariance) + 1] += self.noise
-        self.factor, failed = lapack.dpotrf(covariance.T, lower=True, overwrite_a=True)
-        if failed:
-            raise np.linalg.LinAlgError
-        self.log_determinant = 2 * np.log(self.factor.diagonal()).sum()
+        self.factor = cholesky(covariance.T, lower=True, overwrite_a=True, check_finite=False)
         self.weights = lapack.dpotrs(self.factor, rows.y, lower=True)[0]
-        self.squares = np.sum(self.weights * rows.y, 0)
+        self.values = np.append(
+            2 * np.log(self.factor.diagonal()).sum(), np.sum(self.weights * rows.y, 0)
+        )
 
-    def gradient(self, at: Parameters, variances: np.ndarray) -> Parameters:
-        """Of the block's whole negative log likelihood. It uses up the factor."""
-        inverse = lapack.dpotri(self.factor, lower=True, overwrite_c=True)[0]
-        # One triangle of twice the derivative in each entry of the covariance.
-        scaled = self.weights / np.sqrt(variances * len(variances))
-        half = blas.dsyrk(-1.0, scaled, 1.0, inverse, lower=True, overwrite_c=True).T
+    def derivatives(self, at: Parameters) -> list[np.ndarray]:
+        """Of `log det C / 2` and of each `-y' C^-1 y / 2`, stacked. It uses up the factor."""
+        # One triangle of the inverse stands for both, so its diagonal counts half.
+        half, w = (
+            lapack.dlauum(_invert(self.factor), lower=True, overwrite_c=True)[0].T,
+            self.weights,
+        )
         half.flat[:: len(half) + 1] /= 2
-        by_shared, by_balance, by_metric = 0.0, 0.0, at.metric
-        if self.same is not None:
-            by_shared = math.exp(at.shared) * np.vdot(half, self.same)
+
+        def along(log_size: float, matrix: np.ndarray) -> np.ndarray:
+            return math.exp(log_size) * np.append(
+                np.vdot(half, matrix), np.sum(matrix @ w * w, 0) / 2
+            )
+
+        by_noise = self.noise @ np.column_stack([half.diagonal(), w * w / 2])
+        by_shared = 0 * by_noise if self.same is None else along(at.shared, self.same)
+        by_balance, by_metric = 0 * by_noise, np.zeros((len(by_noise), *at.metric.shape))
         if self.second:
-            by_balance = math.exp(at.balance) * np.vdot(half, self.second.matrix)
-            by_metric = math.exp(at.balance) * self.x.T @ self.second.pulls(half)
-        by_scale = -np.sum(self.first.z * self.first.pulls(half), 0)
-        return Parameters(by_scale, half.diagonal() @ self.noise, by_shared, by_balance, by_metric)
+            by_balance = along(at.balance, self.second.matrix)
+            by_metric = math.exp(at.balance) * self.x.T @ self.second.derivatives(half, w)
+        by_scale = -np.sum(self.first.z * self.first.derivatives(half, w), 1)
+        return [by_scale, by_noise, by_shared, by_balance, by_metric]
 
 
 def negative_log_likelihood(
@@ -103,19 +125,19 @@ def negative_log_likelihood(
 
     A block's `groups` are empty if no two rows share one.
     """
-    solved, count = [_Block(at, rows, nu) for rows in blocks], sum(len(b.x) for b in blocks)
-    variances = sum(block.squares for block in solved) / count + 1e-30
-    value = np.log(variances).mean() + sum(block.log_determinant for block in solved) / count
-    parts = zip(*(block.gradient(at, variances) for block in solved), strict=True)
-    return value / 2, Parameters(*(np.sum(part, 0) / count for part in parts))
+    parts = [(b.values, *b.derivatives(at)) for b in (_Block(at, rows, nu) for rows in blocks)]
+    count = sum(len(rows.x) for rows in blocks)
+    values, *by = (np.sum(part, 0) / count for part in zip(*parts, strict=True))
+    variances = values[1:] + 1e-30
+    shares = np.append(1, -1 / (variances * len(variances)))
+    gradient = Parameters._make(np.tensordot(shares, part, 1) for part in by)
+    return (values[0] + np.log(variances).mean()) / 2, gradient
 
 
 def gradient_products(at: Parameters, blocks: list[Rows], nu: float) -> np.ndarray:
     """The sum of `grad f grad f'` over rows and targets, for the blocks' fits f: `(D, D)`."""
     total = np.zeros((len(at.log_scales),) * 2)
     for block in (_Block(at, rows, nu) for rows in blocks):
-        z, slopes = block.first.z, block.first.slopes
-        for weights in block.weights.T[..., None]:
-            gradients = ((slopes @ weights) * z - slopes @ (weights * z)) * np.exp(-at.log_scales)
-            total += gradients.T @ gradients
+        gradients = np.concatenate(block.first.pulls(block.weights)) * np.exp(-at.log_scales)
+        total += gradients.T @ gradients
     return total

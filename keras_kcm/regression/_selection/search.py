@@ -27,6 +27,8 @@ from keras_kcm.regression._tables.rows import Fold, Rows, held_weights
 
 _ROWS, _HELD_OUT = 1600, 500
 _PRODUCTS = 200
+_JUDGES = 120  # Held-out rows that suffice to judge a metric, which is slow to learn again.
+_CLEAR = 2  # A lead, in standard errors, that having seen the rows does not explain.
 _CLOSE = 0.05  # Nats per row within which the likelihood does not settle the order.
 _ROWS_PER_SCALE = 20  # With fewer, length scales can fit the rows that are to judge them.
 _METRIC_ROWS, _METRIC_FEATURES = 80, 200  # The least and the most for a full metric.
@@ -53,6 +55,7 @@ class Search:
         self._folds = [fold.take(index) for fold in self._all_folds]
         self._weights = held_weights(self._folds)
         self._groups = np.concatenate([self._subset.groups[fold.held] for fold in self._folds])
+        self._fold_of = np.repeat(np.arange(len(self._folds)), [len(f.held) for f in self._folds])
         self._scored: dict[Kernel, np.ndarray] = {}
         self.optimism = 1.0
 
@@ -77,26 +80,22 @@ class Search:
             self._scored[kernel] = self._errors(kernel, self._folds)
         return self._scored[kernel]
 
-    def _beats(self, challenger: np.ndarray, holder: np.ndarray) -> bool:
-        """Whether the held-out error falls by more than one standard error.
+    def _lead(self, challenger: np.ndarray, holder: np.ndarray) -> float:
+        """The fall in held-out error, in standard errors, on the rows that the challenger scored.
 
         Rows of one group or one stretch of time are alike, so the spread between folds counts too.
         """
-        gains = holder - challenger
-        mean = self._weights @ gains
-        by_row = self._weights * (gains - mean)
-        fold_of = np.repeat(np.arange(len(self._folds)), [len(fold.held) for fold in self._folds])
-        parts = by_row, np.bincount(fold_of, by_row), np.bincount(self._groups, by_row)
-        return bool(mean > max(map(np.linalg.norm, parts)))
+        weights, gains = self._weights[: len(challenger)], holder[: len(challenger)] - challenger
+        by_row = weights * (gains - np.average(gains, weights=weights))
+        parts = [np.bincount(each[: len(gains)], by_row) for each in (self._fold_of, self._groups)]
+        return weights @ gains / (max(map(np.linalg.norm, [by_row, *parts])) + 1e-300)
 
     def choose_kernel(self, are_independent: bool) -> Kernel:
-        """The most likely kernel with a scale per feature, unless another clearly beats it.
+        """The linear kernel, unless a richer one does better on rows that it was not learned from.
 
-        The likelihood assumes that the rows `are_independent`. Where the caller's splitter hints
-        that they are not, the kernel to beat is the linear one.
-
-        What has many parameters is judged on rows that it was not learned from. A single fold is
-        simply left out. With several, it is learned again without each.
+        It must lead by one standard error, or by half of one if the likelihood is on its side. A
+        likelier metric needs any lead. The likelihood counts only if the rows `are_independent`.
+        A single fold is simply left out of the learning. With several, that is repeated.
         """
         folds, training = self._all_folds, self._training
         is_apart = len(folds) == 1
@@ -113,43 +112,52 @@ class Search:
                 return own, own.per_feature((best.nu,))[0]
             return own, own.refit(best)
 
-        def scored(
-            kernel: Kernel, again: Callable[[Learner, Learned], Learned] | None = None
-        ) -> tuple[Kernel, np.ndarray]:
-            if is_apart or again is None:
-                return kernel, self._row_errors(kernel)
+        def relearned(
+            count: int, again: Callable[[Learner, Learned], Learned] | None = None
+        ) -> np.ndarray:
+            """The errors on the first `count` folds, of kernels learned without each."""
             parts = []
-            for index, fold in enumerate(self._folds):
+            for index, fold in enumerate(self._folds[:count]):
                 own, fit = afresh(index)
-                fit = fit if own.is_trivial else again(own, fit)
+                fit = again(own, fit) if again and not own.is_trivial else fit
                 parts.append(self._errors(own.kernel(fit), [fold], own.penalty(fit)))
-            return kernel, np.concatenate(parts)
+            return np.concatenate(parts)
 
-        plain = learner.kernel(best)
-        holder = scored(plain, _unchanged if is_wide else None)
-        challengers = [scored(learner.linear())]
-        if not are_independent:
-            holder, challengers = challengers[0], [holder]
-        if is_wide:
-            challengers.append(scored(learner.kernel(learner.one_scale(best.nu))))
-        elif others[0].value < best.value + _CLOSE:
-            challengers.append(scored(learner.kernel(others[0])))
-        winners = [each for each in challengers if self._beats(each[1], holder[1])]
-        kernel, errors = min([holder, *winners], key=lambda each: self._weights @ each[1])
+        def wins(own: np.ndarray, bar: np.ndarray, lead: float) -> bool:
+            return self._lead(own, bar) > (lead if are_independent else 1)
+
+        def is_likelier(new: Learned, old: Learned) -> bool:
+            return learner.gain(new, old) > 2 + learner.num_features
+
+        linear, plain = learner.linear(), learner.kernel(best)
+        bar, errors = self._row_errors(learner.kernel(linear)), self._row_errors(plain)
+        if not is_apart and (is_wide or self._lead(errors, bar) < _CLEAR):
+            errors = relearned(len(folds))
+        kernel, rival = plain, learner.one_scale(best.nu) if is_wide else others[0]
+        if is_wide or rival.value < best.value + _CLOSE:
+            own = (
+                relearned(len(folds), lambda own, _: own.one_scale(best.nu, rival))
+                if is_wide and not is_apart
+                else self._row_errors(learner.kernel(rival))
+            )
+            if self._lead(own, errors if is_wide else self._row_errors(plain)) > 1:
+                kernel, errors = learner.kernel(rival), own
+        if not wins(errors, bar, 1) and not (
+            wins(errors, bar, 0.5) and is_likelier(best, learner.with_noise(linear))
+        ):
+            kernel, errors = learner.kernel(linear), bar
 
         if learner.num_rows >= _METRIC_ROWS and self._rows.x.shape[1] <= _METRIC_FEATURES:
             fit = learner.with_metric(best)
-            if learner.gain(fit, best) > 2 + learner.num_features:
-                blend, own = scored(learner.kernel(fit), Learner.with_metric)
-                if not are_independent:
-                    is_better = self._beats(own, errors)
-                else:  # With the likelihood on its side, any fall in a fair contest will do.
-                    bar = scored(plain, _unchanged)[1] if kernel is plain else errors
-                    is_better = bool(self._weights @ own < self._weights @ bar)
-                kernel, errors = (blend, own) if is_better else (kernel, errors)
-        # Medians, because the deviations that this corrects are quantiles too.
-        seen = np.median(self._row_errors(kernel))
-        self.optimism = max(1.0, math.sqrt(np.median(errors) / seen)) if seen else 1.0
+            if is_likelier(fit, best):
+                blend, count = learner.kernel(fit), 1 + self._fold_of[:_JUDGES][-1]
+                own = self._row_errors(blend) if is_apart else relearned(count, Learner.with_metric)
+                if wins(own, relearned(count) if kernel is plain and not is_apart else errors, 0):
+                    kernel, errors = blend, own
+        # Roots of absolute errors: like the quantiles that this corrects, no few rows decide them.
+        weights, seen = self._weights[: len(errors)], self._row_errors(kernel)[: len(errors)]
+        if size := weights @ seen**0.25:
+            self.optimism = max(1.0, (weights @ errors**0.25 / size) ** 2)
         return kernel
 
     def choose_noise(self, kernel: Kernel) -> Gaussian | None:
@@ -179,13 +187,9 @@ class Search:
             if self._weights @ errors >= self._weights @ best:
                 break
             best, chosen = errors, level
-        if not self._beats(best, plain):
+        if self._lead(best, plain) <= 1:
             return None
         return Gaussian(chosen * (_spacing(z) or spacing) * unit)
-
-
-def _unchanged(learner: Learner, fit: Learned) -> Learned:
-    return fit
 
 
 def _spacing(z: np.ndarray) -> float:

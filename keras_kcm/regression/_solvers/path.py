@@ -72,7 +72,11 @@ def _misses(
 
 
 def earliest_best(errors: np.ndarray) -> int:
-    """The first index whose squared error is as good as the least."""
+    """The first index whose squared error is as good as the least.
+
+    Once the error has doubled, the fit swings wildly, and a later dip is a fluke of a few rows.
+    """
+    errors = errors[~np.logical_or.accumulate(errors > 2 * errors[0])]
     return int(np.argmax(errors <= (1 + _FLAT) * errors.min()))
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -41,6 +41,11 @@ class Training:
     limits: Limits
     seed: int
     progress: tqdm
+
+    def settings(self) -> dict[str, Any]:
+        """All but the progress bar, as plain values."""
+        plain = {name: value for name, value in vars(self).items() if name != "progress"}
+        return plain | {"limits": self.limits._asdict()}
 
     def descent(self, form: Form, rows: Rows) -> Descent:
         """The update for all `rows`."""

@@ -1,5 +1,6 @@
 """Finds rows that repeat one observation. On both sides of a split they reward memorising."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -29,6 +30,36 @@ def linked(first: np.ndarray, second: np.ndarray, count: int) -> np.ndarray:
     """Numbers `count` items alike where a chain of pairs `first[i]`, `second[i]` joins them."""
     graph = coo_array((np.ones(len(first), bool), (first, second)), (count, count))
     return connected_components(graph, directed=False)[1]
+
+
+def are_discrete(z: np.ndarray) -> bool:
+    """Whether the features of distinct rows take so few values that rows repeat by chance.
+
+    That is so if a row would more likely than not have a twin, were each column shuffled. It is
+    also so for a few design points, unless they differ in more measurements than there are points.
+    """
+    counts = [np.unique(column, return_counts=True)[1] for column in z.T]
+    if len(z) < _LEAST_SETS and sum(len(each) > 2 for each in counts) < len(z):
+        return True
+    agreements = [each @ (each - 1) / (len(z) * (len(z) - 1) or 1) for each in counts]
+    return bool(len(z) * np.prod(agreements) > math.log(2))
+
+
+def have_replicates(z: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Marks rows whose features recur with a clearly other target, and so without being copied."""
+    _, first, place = np.unique(ranks(z.T, len(z)), return_index=True, return_inverse=True)
+    differs = np.abs(y - y[first][place]).max(1) > _MOST_JITTER
+    return np.bincount(place, differs)[place] > 0
+
+
+def share_targets(groups: np.ndarray, y: np.ndarray) -> bool:
+    """Whether standardised targets barely vary within groups, so that each is one observation.
+
+    What differs between its rows is then jitter, from which a likelihood would read a slope of 0.
+    """
+    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+    squares = np.square(y - y[first][group]).sum(0).max() / 2
+    return len(first) >= _LEAST_SETS and squares < _MOST_JITTER**2 * (len(y) - len(first))
 
 
 def near_copies(z: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -67,10 +98,8 @@ def _pairs(z: np.ndarray, y: np.ndarray) -> np.ndarray:
     ends = _GAP * distances[:, :-1] < distances[:, 1:]
     alike = np.zeros_like(ends)
     rows = np.arange(len(z))
-    # On a grid or among categories, equal features are no coincidence and need no explanation.
-    is_continuous = np.count_nonzero(np.diff(np.sort(z, 0), axis=0), 0).max() >= len(z) / 5 > 8
     for rank in range(ends.shape[1]):
-        rounding = 0.1 if is_continuous and rank < 3 else 5e-3
+        rounding = 0.1 if rank < 3 else 5e-3
         rows = rows[ends[rows, rank:].any(1)]
         dz, dy = (np.abs(part[rows] - part[others[rows, rank]]) for part in (z, y))
         jitter = np.sqrt(np.mean(np.square(dz), 1))

@@ -4,41 +4,36 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from keras_kcm.regression._tables.copies import linked
 from keras_kcm.regression._tables.rows import Fold, Rows
 
 MAX_HELD_OUT = 2000  # Rows scored in one fold.
 _ENOUGH = 700  # Held-out sets of rows beyond which no further fold is used.
 _FOLDS = 5
+_EACH_ALONE = (
+    40  # Rows so few that a fifth is too much to spare, and the draw would decide the fit.
+)
 
 
 def random_folds(rows: Rows, count: int | None, rng: np.random.Generator) -> list[Fold]:
     """Disjoint folds that keep groups and near-copies together.
 
-    Without a `count` there are up to five, each of a fifth of the rows or 2,000 of them.
+    Without a `count` there are up to five, each of a fifth of the rows or 2,000 of them, or
+    one for each of a few rows.
     """
-    units = _units(rows)
+    units = rows.units()
     num_units = units.max() + 1
     if num_units == 1:  # A single row, perhaps repeated.
         return [_fold(rows.weights, rows.weights)]
     rank = rng.permutation(num_units)[units]
-    if count:
-        fold_of = rank * min(count, num_units) // num_units
-    else:
-        size = min(max(1, num_units // _FOLDS), MAX_HELD_OUT)
-        fold_of, count = rank // size, min(_FOLDS, -(-_ENOUGH // size))
+    if len(units) <= _EACH_ALONE:
+        count = count or num_units
+    parts = min(num_units, count or max(_FOLDS, num_units // MAX_HELD_OUT))
+    fold_of = rank * parts // num_units
+    count = count or min(_FOLDS, -(-_ENOUGH * parts // num_units))
     return [
         _fold(rows.weights * (fold_of != index), rows.weights * (fold_of == index))
         for index in range(min(count, num_units))
     ]
-
-
-def _units(rows: Rows) -> np.ndarray:
-    """Groups, joined where they share a near-copy unless that joins most of them."""
-    groups = np.unique(rows.groups, return_inverse=True)[1]
-    copies = np.unique(rows.copies, return_inverse=True)[1] + groups.max() + 1
-    joined = np.unique(linked(groups, copies, copies.max() + 1)[groups], return_inverse=True)[1]
-    return joined if np.bincount(joined).max() <= len(joined) / 2 else groups
 
 
 def _fold(train: np.ndarray, held: np.ndarray) -> Fold:

@@ -1,7 +1,6 @@
 """Finds targets that nothing about their row explains."""
 
 import numpy as np
-import tensorflow as tf
 from scipy import stats
 
 from keras_kcm.regression._selection.learning import Learner
@@ -27,7 +26,9 @@ def outliers(rows: Rows, is_far: np.ndarray, training: Training) -> np.ndarray:
     marks the lone rows with a wild feature.
     """
     distinct = rows.without_copies()
-    if len(distinct.x) < _LEAST_ROWS:
+    if len(distinct.x) < _LEAST_ROWS or not any(
+        _extreme(y).any() or wild_cells(y).any() for y in distinct.y.T
+    ):
         return np.zeros(len(rows.x), bool)
     scores = stats.norm.ppf(stats.rankdata(distinct.y, axis=0) / (len(distinct.y) + 1))
     z = Learner(distinct._replace(y=scores), training).rough_coordinates(distinct.x)
@@ -54,10 +55,13 @@ def _in_typical_distances(y: np.ndarray) -> np.ndarray:
         return np.clip(y / np.median(np.abs(y[y != 0])), -1e150, 1e150) if y.any() else y
 
 
-def _strays(y: np.ndarray, others: np.ndarray, reach: np.ndarray) -> np.ndarray:
-    around = np.sort(y[others], 1)
+def _extreme(y: np.ndarray) -> np.ndarray:
     bottom, top = np.quantile(y, [_MOST_OUTLIERS, 1 - _MOST_OUTLIERS], method="nearest")
-    is_extreme = np.abs(y - np.clip(y, bottom, top)) > (top - bottom) / 4
+    return np.abs(y - np.clip(y, bottom, top)) > (top - bottom) / 4
+
+
+def _strays(y: np.ndarray, others: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    around, is_extreme = np.sort(y[others], 1), _extreme(y)
 
     def unsupported(support: int) -> np.ndarray:
         low, high = around[:, support - 1], around[:, -support]
@@ -91,5 +95,5 @@ def _on_the_line(x: np.ndarray, y: np.ndarray, marked: np.ndarray) -> np.ndarray
         return marked
     others = np.flatnonzero(~marked)[:_LINE_ROWS]
     design = np.c_[x[others], np.ones(len(others))]
-    line = tf.linalg.lstsq(design, y[others, None], fast=False).numpy()[:, 0]
+    line = np.linalg.lstsq(design, y[others])[0]
     return marked & (np.abs(x @ line[:-1] + line[-1] - y) < np.abs(y) / 4)

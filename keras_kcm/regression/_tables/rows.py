@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_kcm.regression._tables.copies import linked
+
 
 class Rows(NamedTuple):
-    """Distinct rows in a random order, so that the first few are a fair sample."""
+    """Observations in a random order, so that the first few are a fair sample."""
 
     x: np.ndarray  # (n, D)
     y: np.ndarray  # (n, T)
@@ -18,13 +20,22 @@ class Rows(NamedTuple):
         return Rows(*(column[index] for column in self))
 
     def without_copies(self) -> "Rows":
-        """The first of each set of near-copies, with the weight of them all."""
+        """The mean of each set of near-copies, with the weight of them all."""
         _, first, inverse = np.unique(self.copies, return_index=True, return_inverse=True)
         if len(first) == len(self.x):
             return self
-        return self._replace(weights=np.bincount(inverse, self.weights)[inverse]).take(
-            np.sort(first)
-        )
+        sets = self.take(first)._replace(weights=np.bincount(inverse, self.weights))
+        shares = (self.weights / sets.weights[inverse])[:, None]
+        for means, values in ((sets.x, self.x), (sets.y, self.y)):
+            np.add.at(means, inverse, shares * (values - means[inverse]))
+        return sets.take(np.argsort(first))
+
+    def units(self) -> np.ndarray:
+        """Numbers the groups, joined where they share a near-copy unless that joins most rows."""
+        groups = np.unique(self.groups, return_inverse=True)[1]
+        copies = np.unique(self.copies, return_inverse=True)[1] + groups.max() + 1
+        joined = np.unique(linked(groups, copies, copies.max() + 1)[groups], return_inverse=True)[1]
+        return joined if np.bincount(joined).max() <= len(joined) / 2 else groups
 
     def trained_on(self, fold: "Fold") -> "Rows":
         return self._replace(weights=fold.train).take(fold.train > 0)
@@ -47,6 +58,11 @@ class Fold(NamedTuple):
         kept = np.isin(self.held, index)
         held = np.searchsorted(index, self.held[kept])
         return Fold(self.train[index], held, self.held_weights[kept])
+
+
+def usual_weight(weights: np.ndarray) -> float:
+    """The largest weight that thirty rows reach, or all rows if they are fewer."""
+    return np.sort(weights)[-30:][0]
 
 
 def held_weights(folds: list[Fold]) -> np.ndarray:

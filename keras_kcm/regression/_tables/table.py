@@ -7,7 +7,13 @@ import numpy as np
 from sklearn.model_selection import check_cv
 
 from keras_kcm.regression._solvers.training import Training
-from keras_kcm.regression._tables.copies import near_copies, ranks
+from keras_kcm.regression._tables.copies import (
+    are_discrete,
+    have_replicates,
+    near_copies,
+    ranks,
+    share_targets,
+)
 from keras_kcm.regression._tables.folds import given_folds, random_folds
 from keras_kcm.regression._tables.outliers import outliers
 from keras_kcm.regression._tables.rows import Fold, Rows
@@ -37,22 +43,29 @@ class Table(NamedTuple):
 def prepare(
     given: Given, cv: Any, standardize: bool, keep_outliers: bool, training: Training
 ) -> Table:
-    """Merges equal rows, sets outliers aside, scales and splits.
-
-    The result depends neither on the order of the rows, nor on whether one is repeated or has
-    a weight of that many.
-    """
+    """Merges copies, sets outliers aside, scales and splits, whatever the order of the rows."""
     rng = np.random.default_rng(training.seed)
     raw, position = _merged(given, rng)
-    is_far = np.zeros(len(raw.x), bool)
-    for column in raw.x.T:
-        wild = wild_cells(column, raw.y)
-        is_far |= wild & (wild.sum() < FEW)
     x_scaling = Scaling.robust(raw.x, raw.weights, raw.y)
     z = x_scaling(raw.x)
     z[:, constant_columns(raw.x)] = 0
-    copies = near_copies(z[:, z.any(0)], Scaling.robust(raw.y, raw.weights)(raw.y))
-    rows = raw._replace(x=z, copies=copies)
+    scaled = Scaling.robust(raw.y, raw.weights)
+    varying, is_separate = z[:, z.any(0)], np.ones(len(z), bool)
+    if not are_discrete(varying[np.unique(ranks((*raw.y.T, *z.T), len(z)), return_index=True)[1]]):
+        copies = near_copies(varying, scaled(raw.y))
+        is_separate = have_replicates(varying, scaled(raw.y)) & (np.bincount(copies)[copies] == 1)
+        raw = raw._replace(copies=copies)
+    counts = np.where(is_separate, np.bincount(position[position >= 0]), 1)
+    is_far = np.zeros(len(z), bool)
+    for column in raw.x.T:
+        wild = wild_cells(column, raw.y)
+        is_far |= wild & (counts[wild].sum() < FEW)
+    if counts.max() > 1:
+        raw, position, source = _separated(given, raw, position, is_separate, rng)
+        z, is_far = z[source], is_far[source]
+    rows = raw._replace(x=z)
+    if share_targets(rows.groups, scaled(rows.y)):
+        rows = rows._replace(copies=rows.units())
 
     is_outlier = np.zeros(len(z), bool) if keep_outliers else outliers(rows, is_far, training)
     set_aside = np.flatnonzero((position >= 0) & is_outlier[position])
@@ -91,9 +104,33 @@ def _merged(given: Given, rng: np.random.Generator) -> tuple[Rows, np.ndarray]:
     return Rows(given.x[first], given.y[first], weights, own, groups), position
 
 
+def _separated(
+    given: Given, rows: Rows, position: np.ndarray, marked: np.ndarray, rng: np.random.Generator
+) -> tuple[Rows, np.ndarray, np.ndarray]:
+    """Undoes the merging of the `marked` rows. Also returns where in `rows` each came from."""
+    used = np.flatnonzero(position >= 0)
+    used = used[np.lexsort((given.weights[used], position[used]))]
+    merged = position[used]
+    starts = marked[merged] | (np.diff(merged, prepend=-1) > 0)
+    order, position = rng.permutation(starts.sum()), position.copy()
+    position[used] = order[np.cumsum(starts) - 1]
+    source, own = merged[starts][np.argsort(order)], np.arange(len(order))
+    x, y, _, copies, groups = rows.take(source)
+    copies = np.where(marked[source], len(rows.x) + own, copies)
+    weights = np.bincount(position[used], given.weights[used])
+    return Rows(x, y, weights, copies, own if given.groups is None else groups), position, source
+
+
 def _splits(cv: Any, given: Given) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     y = given.y[:, 0] if given.y.shape[1] == 1 else given.y
     for train, held in check_cv(cv).split(given.x, y, given.groups):
+        try:
+            train, held = (np.arange(len(y))[part] for part in (train, held))
+        except IndexError as error:
+            raise ValueError(
+                f"A split of `cv` does not index the {len(y):,} rows that `fit` received: {error}. "
+                "Inside a search or a cross-validation, pass a splitter rather than a list."
+            ) from error
         if given.groups is not None and np.isin(given.groups[held], given.groups[train]).any():
             raise ValueError(
                 "`cv` puts rows of one group on both sides of a split. Use a splitter that reads "
