@@ -37,7 +37,7 @@ lint: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/python docs/build_reference.py
 
-# KCM_CIFAR names a CIFAR-10 .npz and KCM_UCI a folder of UCI sets; see docs/results.md.
+# KCM_CIFAR names a CIFAR-10 .npz, and KCM_UCI and KCM_TABLES folders of tables; see docs/results.md.
 bench: .venv/.bench
 	for name in $(BENCHMARKS); do $(BIN)/python -m tests.benchmarks.$$name || exit; done
 

@@ -1,9 +1,10 @@
-"""Accuracy, speed and memory of `SmoothedKernelRegressor`, beside release 0.1.0 and two peers.
+"""Accuracy, speed and memory of `SmoothedKernelRegressor`, beside the last release and peers.
 
-    python -m tests.benchmarks.regression [--uci DIR] [PART...]
+    python -m tests.benchmarks.regression [--uci DIR] [--tables DIR] [PART...]
 
-DIR holds `NAME.npz` files with `x_train`, `y_train`, `x_test` and `y_test`. Parts that need it
-are skipped without it. Errors are test RMSE in standard deviations of the training target.
+`--uci` holds `NAME.npz` files with `x_train`, `y_train`, `x_test` and `y_test`, and `--tables` the
+CSV files that `regression_tables` names. A part is skipped without its folder. Errors are test
+RMSE in standard deviations of the training target.
 """
 
 import argparse
@@ -18,10 +19,12 @@ import numpy as np
 from sklearn.datasets import make_friedman1
 from sklearn.model_selection import KFold
 
-from tests.benchmarks import release
+from tests.benchmarks import regression_tables, release
 
+RELEASE = "6993645"
 SMALL = ("airfoil", "concrete", "energy", "yacht")
 LARGE = {"pol": 9_600, "kin40k": 25_600, "protein": 29_267}
+SPEED_SETS = ("airfoil", "concrete", *LARGE)
 
 
 def load(folder, name, max_rows):
@@ -53,7 +56,7 @@ def seven_sets(folder):
 
 def measure(method, splits):
     """What `regression_fits` reports on each split, all from one new process."""
-    with tempfile.TemporaryDirectory() as folder, release.environment() as earlier:
+    with tempfile.TemporaryDirectory() as folder, release.environment(RELEASE) as earlier:
         files = [Path(folder, f"{index}.npz") for index in range(len(splits))]
         for file, split in zip(files, splits, strict=True):
             np.savez(file, *split)
@@ -90,20 +93,66 @@ def geometric_mean(values):
     return float(np.exp(np.mean(np.log(values))))
 
 
+def compared(title, sets, methods):
+    """Prints each method's errors and times, and returns its results on each split of each set."""
+    results = {}
+    for method in methods:
+        found = iter(measure(method, [split for splits in sets.values() for split in splits]))
+        results[method] = {name: [next(found) for _ in splits] for name, splits in sets.items()}
+    for key in ("rmse", "cpu"):
+        means = [
+            [np.mean([r[key] for r in part]) for part in each.values()] for each in results.values()
+        ]
+        header(f"{title}: {key}", "Set", *methods)
+        for cells in zip(sets, *means, strict=True):
+            row(*cells)
+        row("The default over each", *(geometric_mean(np.divide(means[0], m)) for m in means))
+    return results
+
+
 def accuracy(folder):
-    sets, errors, seconds = seven_sets(folder), {}, {}
-    keys = "rmse", "seconds", "coverage", "metric", "smoothed"
-    errors["default"], seconds["default"], *traits = by_set("default", sets, *keys)
-    for method in ("release", "catboost", "kernel_ridge"):
-        errors[method], seconds[method] = by_set(method, sets, *keys[:2])
-    header("Default accuracy", "Set", *errors, "Over the release", *keys[2:])
-    ratios = errors["default"] / errors["release"]
-    for cells in zip(sets, *errors.values(), ratios, *traits, strict=True):
-        row(*cells)
-    row("The default over each", *(geometric_mean(errors["default"] / e) for e in errors.values()))
-    header("Seconds to fit", "Set", *seconds)
-    for cells in zip(sets, *seconds.values(), strict=True):
-        row(*cells)
+    compared("UCI sets", seven_sets(folder), ("default", "release", "catboost", "ridge"))
+
+
+def intervals(results):
+    """Coverage in each quarter of the predictions, pooled over folds, and the mean deviation."""
+    mean, std, y = np.hstack([each["predictions"] for each in results])
+    covered = (np.abs(mean - y) < 1.645 * std)[np.argsort(mean, kind="stable")]
+    return ", ".join(f"{100 * part.mean():.0f}" for part in np.array_split(covered, 4)), std.mean()
+
+
+def encoded(folder, encode):
+    return {
+        name: [standardized(*encode(*fold)) for fold in regression_tables.folds(folder, name)]
+        for name in regression_tables.TABLES
+    }
+
+
+def tables(folder):
+    sets = encoded(folder, regression_tables.one_hot)
+    results = compared("Real tables", sets, ("default", "release", "catboost", "ridge"))
+    header("90% intervals", "Set", "Coverage by quarter", "The release's", "Width over its")
+    for name in sets:
+        (ours, width), (theirs, before) = (
+            intervals(results[m][name]) for m in ("default", "release")
+        )
+        row(name, ours, theirs, width / before)
+
+
+def skrub(folder):
+    compared("Real tables through skrub", encoded(folder, regression_tables.by_skrub), ("default",))
+
+
+def speed(folder):
+    """The versions take turns, twice. Each process's first fit, which also traces, stands apart."""
+    header("CPU time over the release's", "Rows", "First fit", *SPEED_SETS, "All five")
+    for rows in (300, 1000):
+        splits = [load(folder, name, rows) for name in (SPEED_SETS[0], *SPEED_SETS)]
+        turns = [
+            [r["cpu"] for r in measure(method, splits)] for method in ("default", "release") * 2
+        ]
+        ours, theirs = np.reshape(turns, (2, 2, -1)).sum(0)
+        row(rows, *ours / theirs, ours[1:].sum() / theirs[1:].sum())
 
 
 def ablation(folder):
@@ -154,22 +203,27 @@ def synthetic(_):
         weigh("Ripples", data, ("default", "catboost"))
 
 
-ON_UCI = (accuracy, ablation, large, handover)
-PARTS = {part.__name__: part for part in (*ON_UCI, synthetic)}
+# The option that names each part's data.
+NEEDS = dict.fromkeys((accuracy, speed, ablation, large, handover), "uci")
+NEEDS |= {tables: "tables", skrub: "tables", synthetic: None}
+PARTS = {part.__name__: part for part in NEEDS}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--uci", default=os.environ.get("KCM_UCI"), metavar="DIR")
+    parser.add_argument("--tables", default=os.environ.get("KCM_TABLES"), metavar="DIR")
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {', '.join(PARTS)}")
     for name in arguments.parts or PARTS:
-        if PARTS[name] in ON_UCI and not arguments.uci:
-            print(f"\nSkipped `{name}`: pass --uci DIR or set KCM_UCI.")
+        option = NEEDS[PARTS[name]]
+        folder = vars(arguments).get(option)
+        if option and not folder:
+            print(f"\nSkipped `{name}`: pass --{option} DIR or set KCM_{option.upper()}.")
         else:
-            PARTS[name](arguments.uci)
+            PARTS[name](folder)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,7 @@ import time
 
 import numpy as np
 import tensorflow as tf
-from sklearn.kernel_ridge import KernelRidge
-from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.linear_model import RidgeCV
 
 from keras_kcm import regression
 
@@ -25,10 +24,8 @@ def catboost():
     return CatBoostRegressor(verbose=False, allow_writing_files=False)
 
 
-def kernel_ridge():
-    grid = {"gamma": 0.5 / np.square(LENGTH_SCALES), "alpha": np.logspace(-6, 0, 7)}
-    folds, scoring = KFold(3, shuffle=True, random_state=0), "neg_mean_squared_error"
-    return GridSearchCV(KernelRidge(kernel="rbf"), grid, scoring=scoring, cv=folds, n_jobs=-1)
+def ridge():
+    return RidgeCV(np.logspace(-3, 4, 15))
 
 
 def peak_gib():
@@ -41,11 +38,11 @@ def peak_gib():
 
 def stages(default, x, y):
     """The default's choices taken away one by one."""
-    from keras_kcm.regression import _search
+    from keras_kcm.regression._selection import search
 
-    least, _search._METRIC_ROWS = _search._METRIC_ROWS, np.inf
+    least, search._METRIC_ROWS = search._METRIC_ROWS, np.inf
     per_feature = ours(noise=None).fit(x, y)
-    _search._METRIC_ROWS = least
+    search._METRIC_ROWS = least
     order = getattr(per_feature.kernel_, "nu", np.inf)
     single = [ours(regression.Matern(scale, order), None).fit(x, y) for scale in LENGTH_SCALES[2:]]
     return {
@@ -58,22 +55,23 @@ def stages(default, x, y):
 def measure(method, x, y, x_test, y_test):
     makers = {
         "catboost": catboost,
-        "kernel_ridge": kernel_ridge,
+        "ridge": ridge,
         "local": lambda: ours(solver=method),
     }
     model, before, start = makers.get(method, ours)(), peak_gib(), time.perf_counter()
+    cpu = time.process_time()
     model.fit(x, y)
-    result = {"seconds": time.perf_counter() - start, "gib": peak_gib() - before}
+    result = {"seconds": time.perf_counter() - start, "cpu": time.process_time() - cpu}
+    result["gib"] = peak_gib() - before
     models = {"rmse": model} | (stages(model, x, y) if method == "ablation" else {})
     for key, each in models.items():
         result[key] = np.sqrt(np.mean(np.square(each.predict(x_test) - y_test)))
     if hasattr(model, "solver_"):
         result["solver"] = model.solver_ + ("" if model.converged_ else ", not converged")
-    if method == "default":
+    if method in ("default", "release"):
         mean, std = model.predict(x_test, return_std=True)
         result["coverage"] = np.mean(np.abs(mean - y_test) < 1.645 * std)
-        result["metric"] = isinstance(model.kernel_, regression.MetricBlend)
-        result["smoothed"] = model.noise_ is not None
+        result["predictions"] = [mean.tolist(), std.tolist(), y_test.tolist()]
     return result
 
 
