@@ -42,9 +42,8 @@ from keras_kcm.regression._tables.folds import MAX_HELD_OUT
 from keras_kcm.regression._tables.table import Given, Table, prepare
 
 _NOT_NUMBERS = (
-    "Every cell of `X` must be a finite number. For categories and gaps, put the "
-    'regressor in the Pipeline under "Categories and missing cells" in docs/regression.md, which '
-    "uses scikit-learn's ColumnTransformer, OneHotEncoder and SimpleImputer."
+    "Every cell of `X` must be a finite number. For categories and gaps, put the regressor in a "
+    "Pipeline that encodes them: `skrub.tabular_pipeline(regressor)`."
 )
 
 

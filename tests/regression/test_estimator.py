@@ -183,17 +183,20 @@ def test_dates_and_time_spans_are_refused_in_every_form():
         predictions(y=spans)
 
 
-def test_the_documented_pipeline_takes_categories_and_missing_cells():
-    pd = pytest.importorskip("pandas")
+def test_the_documented_pipeline_takes_categories_missing_cells_and_dates():
+    pd, _ = pytest.importorskip("pandas"), pytest.importorskip("skrub")
     manual = (ROOT / "docs/regression.md").read_text("utf-8")
-    code = manual.split("## Categories and missing cells")[1].split("```python")[1].split("```")[0]
+    code = manual.split("## Categories")[1].split("```python")[1].split("```")[0]
     scope = {"kcm": keras_kcm}
     exec(code, scope)
     rng = np.random.default_rng(0)
-    size, kind = rng.normal(size=300), rng.integers(3, size=300)
+    size, kind, days = rng.normal(size=300), rng.integers(3, size=300), rng.integers(900, size=300)
     table = pd.DataFrame({"size": size, "kind": np.array(["a", "b", None])[kind]})
-    y = np.where(size > 1, 5, np.sin(size)) + kind
+    table["day"] = np.datetime64("2020-01-01", "s") + days.astype("timedelta64[D]")
+    y = np.where(size > 1, 5, np.sin(size)) + kind + days / 300
     table.loc[size > 1, "size"] = np.nan  # That a cell is missing tells something.
     pipeline = scope["pipeline"].fit(table[:200], y[:200])
     assert pipeline.score(table[200:], y[200:]) > 0.99
+    in_nanoseconds = table.astype({"day": "datetime64[ns]"})
+    np.testing.assert_allclose(pipeline.predict(in_nanoseconds), pipeline.predict(table))
     assert np.isfinite(pipeline.predict(table.assign(kind="new"), return_std=True)).all()
