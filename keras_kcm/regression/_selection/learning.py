@@ -21,6 +21,8 @@ from keras_kcm.regression._tables.scaling import Scaling, constant_columns
 
 _BLOCK = 280  # Rows in a block, to the nearest whole number of blocks.
 _ONE_BLOCK = 1.5 * _BLOCK
+# With many rows the first look costs little, and covering the data matters more than block size.
+_MANY_ROWS, _FIRST_LOOK, _SMALL_BLOCK = 3072, 384, 256
 _MAX_ROWS = 12_000  # In all blocks together.
 _BYTES_PER_ROW = 24 * 8 * _BLOCK
 _ORDER_BLOCKS = 16  # On which the orders are compared.
@@ -57,7 +59,8 @@ class Learner:
         self._start = Parameters(
             np.full(self.num_features, self._prior), -3.0, -3.0, 0.0, np.zeros((0, 0))
         )
-        self._index = np.arange(self.num_rows if self.num_rows <= _ONE_BLOCK else _BLOCK)[None]
+        first = _FIRST_LOOK if self.num_rows > _MANY_ROWS else _BLOCK
+        self._index = np.arange(self.num_rows if self.num_rows <= _ONE_BLOCK else first)[None]
 
     def rough_coordinates(self, x: np.ndarray) -> np.ndarray:
         """`x` in the length scales that a few rows give."""
@@ -103,6 +106,8 @@ class Learner:
 
     def _neighborhoods(self, at: Parameters) -> np.ndarray:
         count = max(1, round(self.num_rows / _BLOCK))
+        if self.num_rows > _MANY_ROWS:
+            count = -(-self.num_rows // _SMALL_BLOCK)
         parts = partition(self._rows.x * np.exp(-at.log_scales), count)
         size = min(map(len, parts))
         most = min(_MAX_ROWS, int(self._training.limits.memory_budget // _BYTES_PER_ROW))
