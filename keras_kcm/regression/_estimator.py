@@ -111,6 +111,7 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             relative to `y`. It leaves out what low rank and cells approximate.
         num_products_: The Lanczos steps of the final solve.
 
+    >>> import numpy as np
     >>> x = np.linspace(0, 6, 60)[:, None]
     >>> regressor = SmoothedKernelRegressor().fit(x, np.sin(x[:, 0]))
     >>> regressor.predict([[np.pi / 2]]).round(2)
