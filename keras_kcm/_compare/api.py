@@ -73,7 +73,7 @@ def compare(
     Each run is scored on clean and on corrupted inputs, and a classifier also by its log loss and
     under attack. The verdict is ERM unless a candidate beats it on the validation examples by more
     than chance. The model and its optimiser are built and borrowed, and then put back as they
-    were. Keras's global seed is set for each run. Runs use the model's own strategy.
+    were. It sets Keras's global seed. Runs use the model's own strategy.
 
     Args:
         model: A Keras model or the path of a `.keras` file, whose weights each run starts from; or

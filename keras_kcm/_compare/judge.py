@@ -67,14 +67,14 @@ class Judge:
         self._heads = [*keys, *getattr(model, "output_names", ())]
         rows = tf.range(len(keras.tree.flatten(x)[0]))
         with keras.StatelessScope():
-            self._measure(found, y, weights, rows)
+            self._measure(found, y, weights, rows, True)
         self._variables = self._model.metrics_variables
         with keras.StatelessScope():
             self._model.reset_metrics()
             self._zero = [*self._values(), tf.zeros(2, "float64")]
         self._add = tf.function(self._added, autograph=False, reduce_retracing=True)
         self._results = tf.function(self._all_results, autograph=False)
-        traced = self._add.get_concrete_function(self.start(), found, y, weights, rows)
+        traced = self._add.get_concrete_function(self.start(), found, y, weights, rows, True)
         if writes_variables(operation_types(traced.graph)):
             raise UsageError("A metric keeps its state in a `tf.Variable`. Use `add_variable`.")
         self.held = list(traced.variables)
@@ -94,20 +94,28 @@ class Judge:
         y: Tensors,
         weights: Tensors,
         groups: np.ndarray,
+        with_loss: bool = False,
     ) -> list[tf.Tensor]:
         """`found` is from `outputs_of`, and `groups` has each row's group, counted from 1."""
-        return self._add(state, found, y, weights, tf.constant(groups, "int32"))
+        with_loss |= self.metric.endswith("loss")  # Otherwise it would be most of the work.
+        return self._add(state, found, y, weights, tf.constant(groups, "int32"), with_loss)
 
     def scores(self, state: list[tf.Tensor], name: str | None = None) -> np.ndarray:
         """That score, or the monitored one, on all examples, and then without each group."""
         return self._results(state)[name or self.metric].numpy().astype(np.float64)
 
     def _added(
-        self, state: list[tf.Tensor], found: Config, y: Tensors, weights: Tensors, groups: tf.Tensor
+        self,
+        state: list[tf.Tensor],
+        found: Config,
+        y: Tensors,
+        weights: Tensors,
+        groups: tf.Tensor,
+        with_loss: bool,
     ) -> list[tf.Tensor]:
         def updated(values: list[tf.Tensor], rows: tf.Tensor) -> list[tf.Tensor]:
             with keras.StatelessScope(list(zip(self._variables, values, strict=False))):
-                loss = tf.cast(self._measure(found, y, weights, rows), "float64")
+                loss = tf.cast(self._measure(found, y, weights, rows, with_loss), "float64")
                 count = tf.cast(tf.size(rows), "float64")
                 new = [*self._values(), values[-1] + tf.stack([loss * count, count])]
             return [tf.ensure_shape(a, b.shape) for a, b in zip(new, values, strict=True)]
@@ -119,7 +127,9 @@ class Judge:
         dtypes = [value.dtype for value in state]
         return tf.map_fn(without, (tf.range(1 + GROUPS), state), fn_output_signature=dtypes)
 
-    def _measure(self, found: Config, y: Tensors, weights: Tensors, rows: tf.Tensor) -> tf.Tensor:
+    def _measure(
+        self, found: Config, y: Tensors, weights: Tensors, rows: tf.Tensor, with_loss: bool
+    ) -> tf.Tensor:
         """Updates the metrics with some rows of a batch, and returns their loss."""
 
         def chosen(part: tf.Tensor | None) -> tf.Tensor | None:
@@ -133,7 +143,7 @@ class Judge:
         y, weights = keras.tree.map_structure(chosen, (y, weights))
         if y is not None:
             self._model.compute_metrics(None, y, outputs, weights)
-        if not self.has_loss:
+        if not (self.has_loss and with_loss):
             return found["penalty"]
         # In a strategy's scope, Keras divides a loss by the number of replicas.
         loss = self._model.compute_loss(None, y, outputs, weights, training=False)

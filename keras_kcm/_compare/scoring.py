@@ -130,8 +130,8 @@ class Scorer:
                 "outputs": tf.nest.map_structure(mean, found["outputs"]),
                 "logits": {},
             }
-            own = self.judge.add(own, found, y, weights, groups)
-            constant = self.judge.add(constant, flat, y, weights, groups)
+            own = self.judge.add(own, found, y, weights, groups, with_loss=True)
+            constant = self.judge.add(constant, flat, y, weights, groups, with_loss=True)
         return self.judge.scores(own, "loss")[0] <= self.judge.scores(constant, "loss")[0]
 
     def batches(self, data: tf.data.Dataset, kind: str | None) -> Iterator[_Batch]:

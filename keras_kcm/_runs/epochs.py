@@ -36,6 +36,9 @@ def fit(
     settings, problem = run.settings, run.problem
     if _is_over(settings, history):
         return
+    if problem.fit.callbacks.given or not isinstance(problem.examples.splits["train"], Split):
+        # Only for the user's code, since TensorFlow then optimises every graph again.
+        keras.utils.set_random_seed(settings.seed)
     splits, left = problem.examples.splits, range(len(history), settings.epochs)
     options = {name: getattr(settings, name) for name in ("pad", "flip", "reflect", "alternate")}
     validation: dict[str, Any] = {}

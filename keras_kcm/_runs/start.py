@@ -91,7 +91,7 @@ class Start:
         return self._beginning(seed).model
 
     def reset(self, seed: int) -> None:
-        """Puts that model at the start of the seed's runs, and sets the global seed."""
+        """Puts that model at the start of the seed's runs."""
         beginning = self._beginning(seed)
         self.restore(beginning.snapshot)
         for variable, value in (*self._stored, *beginning.values):
@@ -100,7 +100,6 @@ class Start:
             if _is_a_seed(variable):
                 key, count = variable.numpy().tolist()
                 variable.assign([(key + seed * _SEED_STRIDE) % _SEED_RANGE, count])
-        keras.utils.set_random_seed(seed)
 
     def save(self, path: Path) -> None:
         self.reset(0)
@@ -119,10 +118,11 @@ class Start:
     def _beginning(self, seed: int) -> _Beginning:
         if seed not in self._seeds:
             self._seeds[seed] = found = _Beginning(self.model, self._snapshot, [])
-            keras.utils.set_random_seed(seed)
             if self.kind == "fresh":
+                keras.utils.set_random_seed(seed)
                 found.values = [pair for part in all_layers(self.base) for pair in _afresh(part)]
             elif self.kind == "function" and seed != self._first:
+                keras.utils.set_random_seed(seed)
                 self._seeds[seed] = self._built_again()
         return self._seeds[seed]
 

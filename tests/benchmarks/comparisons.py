@@ -134,13 +134,13 @@ def speed(_):
 
     def bare_fit():
         start = time.process_time()
-        convnet().fit(x[:1300], y[:1300], epochs=10, validation_split=0.2, verbose=0)
+        convnet().fit(x[:600], y[:600], epochs=5, validation_split=0.2, verbose=0)
         return time.process_time() - start
 
     bare = [bare_fit() for _ in range(4)][1:]
     with tempfile.TemporaryDirectory() as out:
         start = time.process_time()
-        kcm.compare(convnet, x[:1300], y[:1300], x[1300:], y[1300:], out=out, verbose=False)
+        kcm.compare(convnet, x[:600], y[:600], x[1500:], y[1500:], epochs=5, out=out, verbose=False)
         spent = time.process_time() - start
         rows = json.loads(Path(out, "numbers.json").read_text())["rows"]
     bare += [bare_fit() for _ in range(3)]
