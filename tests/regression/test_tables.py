@@ -56,9 +56,10 @@ def test_tolls_that_are_mostly_zero_get_a_deviation_near_the_error():
     assert rmse(std, 0) == pytest.approx(rmse(mean, y), rel=0.35)
 
 
-def test_copies_in_many_binary_features_do_not_leak():
+@pytest.mark.parametrize("num_features", [8, 30])
+def test_copies_in_many_binary_features_do_not_leak(num_features):
     rng = np.random.default_rng(0)
-    x, noise = rng.integers(2, size=(80, 30)), rng.normal(size=80)
+    x, noise = rng.integers(2, size=(80, num_features)), rng.normal(size=80)
     model = fitted(np.tile(x, (3, 1)), np.tile(noise, 3), kernel=RBF(3.0), noise=None)
     assert model.validation_path_.rmse.min() > 0.9
 
@@ -88,3 +89,10 @@ def test_the_order_of_repeated_rows_does_not_matter():
     weights = 1 + np.arange(60) % 3
     forth, back = (fitted(x[::s], y[::s], weights[::s]).predict(x_new, True) for s in (1, -1))
     np.testing.assert_allclose(forth, back, atol=1e-6)
+
+
+def test_many_trips_between_a_few_boroughs_repeat_by_chance():
+    rng = np.random.default_rng(0)
+    start, end = rng.choice(6, (2, 700), p=[0.6, 0.2, 0.05, 0.05, 0.05, 0.05])
+    x, y = np.c_[np.eye(6)[start], np.eye(6)[end]], rng.normal(size=(6, 6))[start, end]
+    assert rmse(fitted(x, y).predict(x), y) < 0.1 * y.std()

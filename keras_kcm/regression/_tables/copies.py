@@ -32,17 +32,19 @@ def linked(first: np.ndarray, second: np.ndarray, count: int) -> np.ndarray:
     return connected_components(graph, directed=False)[1]
 
 
-def are_discrete(z: np.ndarray) -> bool:
+def are_discrete(z: np.ndarray, repeats: np.ndarray) -> bool:
     """Whether the features of distinct rows take so few values that rows repeat by chance.
 
     That is so if a row would more likely than not have a twin, were each column shuffled. It is
     also so for a few design points, unless they differ in more measurements than there are points.
+    Copying repeats rows evenly and chance does not, so `repeats` count relative to their median.
     """
     counts = [np.unique(column, return_counts=True)[1] for column in z.T]
     if len(z) < _LEAST_SETS and sum(len(each) > 2 for each in counts) < len(z):
         return True
     agreements = [each @ (each - 1) / (len(z) * (len(z) - 1) or 1) for each in counts]
-    return bool(len(z) * np.prod(agreements) > math.log(2))
+    num_rows = max(len(z), repeats.sum() / np.median(repeats))
+    return bool(num_rows * np.prod(agreements) > math.log(2))
 
 
 def have_replicates(z: np.ndarray, y: np.ndarray) -> np.ndarray:

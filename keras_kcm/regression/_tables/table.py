@@ -51,7 +51,9 @@ def prepare(
     z[:, constant_columns(raw.x)] = 0
     scaled = Scaling.robust(raw.y, raw.weights)
     varying, is_separate = z[:, z.any(0)], np.ones(len(z), bool)
-    if not are_discrete(varying[np.unique(ranks((*raw.y.T, *z.T), len(z)), return_index=True)[1]]):
+    numbers = ranks((*raw.y.T, *z.T), len(z))
+    repeats = np.bincount(numbers[position[position >= 0]])
+    if not are_discrete(varying[np.unique(numbers, return_index=True)[1]], repeats):
         copies = near_copies(varying, scaled(raw.y))
         is_separate = have_replicates(varying, scaled(raw.y)) & (np.bincount(copies)[copies] == 1)
         raw = raw._replace(copies=copies)
