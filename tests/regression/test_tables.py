@@ -96,3 +96,21 @@ def test_many_trips_between_a_few_boroughs_repeat_by_chance():
     start, end = rng.choice(6, (2, 700), p=[0.6, 0.2, 0.05, 0.05, 0.05, 0.05])
     x, y = np.c_[np.eye(6)[start], np.eye(6)[end]], rng.normal(size=(6, 6))[start, end]
     assert rmse(fitted(x, y).predict(x), y) < 0.1 * y.std()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_tolls_by_two_boroughs_get_a_deviation_near_the_error(seed):
+    rng = np.random.default_rng(seed)
+    start, end = rng.choice(4, (2, 5000), p=[0.8, 0.1, 0.08, 0.02])
+    chance = np.where(start == end, 0.002 + 0.05 * (start == 1), 0.1 + 0.5 * (start + end == 1))
+    x, y = np.hstack([np.eye(4)[start], np.eye(4)[end]]), 5.76 * (rng.random(5000) < chance)
+    mean, std = fitted(x[:700], y[:700]).predict(x, return_std=True)
+    assert rmse(std, 0) == pytest.approx(rmse(mean, y), rel=0.25) and std.max() < 6
+    assert np.mean(np.abs(mean - y) < 1.645 * std) > 0.88
+
+
+def test_a_price_for_each_of_many_codes_is_learned():
+    rng = np.random.default_rng(0)
+    codes, prices = rng.integers(30, size=(400, 1)), rng.normal(size=30)
+    model = fitted(codes, prices[codes[:, 0]])
+    assert rmse(model.predict(np.arange(30)[:, None]), prices) < 0.05

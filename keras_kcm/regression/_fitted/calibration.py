@@ -17,6 +17,7 @@ from keras_kcm.regression._tables.rows import Fold, Rows, held_weights, usual_we
 
 _LANDMARKS = 512
 _LEVEL = 0.9  # The central interval that is made exact. Others are as for normal errors.
+_UNSEEN = 1 / 3  # Of the usual error: what is left where a rare value has not yet occurred.
 _SLOPES = np.array([0, 0.03, 0.1, 0.3, 1, 3, 10])
 
 
@@ -50,6 +51,7 @@ class Calibration(NamedTuple):
             parts += [doubt_at(form, x, *given) for x in tiles(rows.x[fold.held])]
         doubt, weights = np.concatenate(parts), held_weights(fit.folds)
         errors = np.abs(self.optimism * fit.stop.misses + self.shift)
+        largest = errors.max(0)
         if self.follows_noise:  # However heavy a row is, its error is one draw.
             weights = np.minimum(weights, usual_weight(weights))
             weights /= weights.sum()
@@ -64,13 +66,18 @@ class Calibration(NamedTuple):
         shapes = np.sqrt(1 + doubt[:, None] * slopes)
         sizes = np.einsum("h,ht,hs->ts", weights, errors, 1 / shapes)
         chosen = np.argmin(np.log(sizes + 1e-300) + weights @ np.log(shapes), 1)
-        errors, level, local = errors / shapes[:, chosen], _LEVEL / (1 - self.suspects), ()
+        errors, level = errors / shapes[:, chosen], _LEVEL / (1 - self.suspects)
+        local: tuple[np.ndarray, ...] = ()
+        # Where most targets are one value, so are most errors, and their quantile says nothing.
+        is_lumped = self.follows_noise & (np.mean(rows.y == np.median(rows.y, 0), 0) > 0.5)
         if self.follows_noise:
-            errors, local = self._evened(fit, errors, weights)
+            least = _UNSEEN * np.sqrt(weights @ np.square(errors)) * is_lumped
+            errors, local = self._evened(fit, np.hypot(errors, least), weights, is_lumped)
             # Each term fitted to these errors, the stopping time too, costs (level - 1/2) a row.
             terms = 1 + (len(local[1]) / len(self.unit) if local else 0)
             level += (_LEVEL - 0.5) * terms * (weights @ weights)
         floor = np.square(quantile(errors, level) / norm.ppf(0.5 + _LEVEL / 2))
+        floor = np.where(is_lumped, weights @ np.square(errors), floor)
 
         landmarks, whitener = _conditioned(form, rows, penalty)
         edge, peak = quantile(doubt, 0.99), form.peak(landmarks) or 1
@@ -78,9 +85,12 @@ class Calibration(NamedTuple):
         # Far from all rows the prediction is 0, and misses by as much as the targets' own size.
         far = np.average(np.square(rows.y), 0, rows.weights) / max(peak - edge, 1e-3 * peak)
         variance = floor, floor * slopes[chosen], np.maximum(signal, far)
+        local = (*local, np.square(largest)) if local else ()
         return Deviation(landmarks, whitener, edge[None], *variance, self.unit, *local)
 
-    def _evened(self, fit: Fit, errors: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, Any]:
+    def _evened(
+        self, fit: Fit, errors: np.ndarray, weights: np.ndarray, is_lumped: np.ndarray
+    ) -> tuple[np.ndarray, Any]:
         """The errors over their local size, and the three arrays that give that size, if any."""
         held = self.rows.take(np.concatenate([fold.held for fold in fit.folds]))
         mean = self.intercept + self.unit * (held.y + fit.stop.misses + self.shift)
@@ -89,7 +99,7 @@ class Calibration(NamedTuple):
         for target, own in enumerate(errors.T):
             columns = [*range(held.x.shape[1]), held.x.shape[1] + target]
             for at, foot, top, gain in fitted_ramps(
-                inputs[:, columns], own, weights, units, _LEVEL
+                inputs[:, columns], own, weights, units, None if is_lumped[target] else _LEVEL
             ):
                 ramps.append(np.eye(1, inputs.shape[1], columns[at])[0] / (top - foot))
                 starts.append(-foot / (top - foot))

@@ -13,7 +13,8 @@ class Deviation(NamedTuple):
 
     The *doubt* is a Gaussian process's variance given a few of the rows. Beyond any doubt that
     held-out rows had, the variance grows as the process's would. `local` follows the noise: it is
-    `exp(clip([x, mean] @ ramps + starts, 0, 1) @ gains)`, or 1 without those.
+    `exp(clip([x, mean] @ ramps + starts, 0, 1) @ gains)`, or 1 without those. Ramps can overshoot,
+    so the first term stops at `ceiling`, the largest held-out squared error.
     """
 
     landmarks: np.ndarray  # (m, D)
@@ -26,13 +27,15 @@ class Deviation(NamedTuple):
     ramps: np.ndarray | None = None  # (D + T, R)
     starts: np.ndarray | None = None  # (R,)
     gains: np.ndarray | None = None  # (R, T)
+    ceiling: np.ndarray | None = None  # (T,)
 
     def __call__(self, form: Form, x: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
         doubt = doubt_at(form, x, self.landmarks, self.whitener)[:, None]
         variance = self.floor + self.slope * doubt
         if self.ramps is not None:
             heights = tf.matmul(tf.concat([x, mean], 1), self.ramps) + self.starts
-            variance *= tf.exp(2 * tf.matmul(tf.clip_by_value(heights, 0, 1), self.gains))
+            sizes = tf.matmul(tf.clip_by_value(heights, 0, 1), self.gains)
+            variance = tf.minimum(variance * tf.exp(2 * sizes), self.ceiling)
         return self.unit * tf.sqrt(variance + self.growth * tf.maximum(doubt - self.edge, 0))
 
 

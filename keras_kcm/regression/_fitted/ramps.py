@@ -20,12 +20,16 @@ _RIDGE = 0.25  # About a standard normal prior on each gain.
 
 
 def fitted_ramps(
-    inputs: np.ndarray, errors: np.ndarray, weights: np.ndarray, units: np.ndarray, level: float
+    inputs: np.ndarray,
+    errors: np.ndarray,
+    weights: np.ndarray,
+    units: np.ndarray,
+    level: float | None,
 ) -> list[tuple[int, float, float, float]]:
     """The column, foot, top and gain of each ramp. The last column is the prediction.
 
     Ramps are added while a score test finds more than the best of so many would by chance. Rows
-    of one of the `units` count together in it.
+    of one of the `units` count together in it. Without a `level`, they follow the root mean square.
     """
     if not errors.any():
         return []
@@ -38,15 +42,16 @@ def fitted_ramps(
     count = sum(map(len, spans))
 
     def loss(gains: np.ndarray) -> tuple[float, np.ndarray]:
-        excess, pull = (logs - design @ gains) / _ROUNDING, _RIDGE * np.append(0, gains[1:])
-        value = _ROUNDING * weights @ (np.logaddexp(0, excess) - (1 - level) * excess)
-        return value + pull @ gains / 2, pull - (weights * (expit(excess) - 1 + level)) @ design
+        values, pulls = _losses(logs - design @ gains, level)
+        prior = _RIDGE * np.append(0, gains[1:])
+        return weights @ values + prior @ gains / 2, prior - (weights * pulls) @ design
 
-    design, gains = np.ones((len(logs), 1)), np.quantile(logs, [level])
+    design, gains = np.ones((len(logs), 1)), np.quantile(logs, [level or 1])
+    spread = level * (1 - level) if level else 2  # The variance of one pull, for normal errors.
     chosen: list[tuple[int, float, float]] = []
     while True:
         gains = minimize(loss, gains, method="L-BFGS-B", jac=True).x
-        pulls = expit((logs - design @ gains) / _ROUNDING) - 1 + level
+        pulls = _losses(logs - design @ gains, level)[1]
         projector = np.linalg.pinv(design.T * weights @ design) @ (design.T * weights)
         best: tuple[float, Any, np.ndarray] = 0.0, None, design
         for column in np.flatnonzero(list(map(len, spans))):
@@ -54,7 +59,7 @@ def fitted_ramps(
             heights = np.clip((inputs[:, column, None] - feet) / (tops - feet), 0, 1)
             new = heights - design @ (projector @ heights)
             # The errors of one unit are alike, which can only widen the test.
-            alone = np.square(weights) @ np.square(new) * level * (1 - level)
+            alone = np.square(weights) @ np.square(new) * spread
             together = by_unit @ (pulls[:, None] * new)
             variance = np.maximum(alone, np.square(together).sum(0)) + 1e-9
             rivals = len(feet) if column == len(spans) - 1 else count
@@ -65,3 +70,12 @@ def fitted_ramps(
             return [(*ramp, gain) for ramp, gain in zip(chosen, gains[1:], strict=True)]
         chosen.append(best[1])
         design, gains = np.column_stack([design, best[2]]), np.append(gains, 0)
+
+
+def _losses(excess: np.ndarray, level: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """Of each log error over its fitted size, and their derivatives: pinball, or else Gaussian."""
+    if level is None:
+        squares = np.exp(2 * np.minimum(excess, 50))
+        return squares / 2 - excess, squares - 1
+    rounded = _ROUNDING * np.logaddexp(0, excess / _ROUNDING)
+    return rounded - (1 - level) * excess, expit(excess / _ROUNDING) - 1 + level

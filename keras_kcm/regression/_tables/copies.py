@@ -42,6 +42,8 @@ def are_discrete(z: np.ndarray, repeats: np.ndarray) -> bool:
     counts = [np.unique(column, return_counts=True)[1] for column in z.T]
     if len(z) < _LEAST_SETS and sum(len(each) > 2 for each in counts) < len(z):
         return True
+    if z.shape[1] == 1 and np.median(repeats) > 1 and np.ptp(repeats):
+        return True  # A lone code differs in all distinct rows, so only its repeats can tell.
     agreements = [each @ (each - 1) / (len(z) * (len(z) - 1) or 1) for each in counts]
     num_rows = max(len(z), repeats.sum() / np.median(repeats))
     return bool(num_rows * np.prod(agreements) > math.log(2))
