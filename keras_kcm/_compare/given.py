@@ -138,7 +138,7 @@ def _array(name: str, value: Any) -> np.ndarray:
             f"got {type(value).__name__}."
         )
     if array.dtype.kind == "O" and all(isinstance(entry, str | bytes) for entry in array.flat):
-        return array
+        return array.astype(bytes) if isinstance(next(array.flat, ""), bytes) else array
     try:
         return array.astype(np.float64) if array.dtype.kind == "O" else array
     except (TypeError, ValueError) as error:

@@ -101,7 +101,8 @@ class Search:
                     folder, erm = (
                         RunFolder(self._out / _name(c, seed)) for c in (candidate, Candidate())
                     )
-                    is_new = name in study.to_replace or not folder.finished
+                    is_trained = folder.finished or folder.successor.finished
+                    is_new = name in study.to_replace or not is_trained
                     if trainer.train(
                         runs[name],
                         folder,

@@ -34,7 +34,8 @@ def fit(
 ) -> None:
     """Trains the epochs that `history` lacks, and adds them. Callbacks write into `folder`."""
     settings, problem = run.settings, run.problem
-    if _is_over(settings, history):
+    if _is_over(settings, history):  # It was killed after its last checkpoint.
+        model.optimizer.finalize_variable_values(model.trainable_weights)
         return
     if problem.fit.callbacks.given or not isinstance(problem.examples.splits["train"], Split):
         # Only for the user's code, since TensorFlow then optimises every graph again.

@@ -124,3 +124,21 @@ def test_the_recipe_notices_another_activation_or_a_compile(tmp_path, monkeypatc
     monkeypatch.setattr(Subclassed, "activation", staticmethod(keras.ops.tanh))
     with pytest.raises(ValueError, match="differs in the model"):
         kcm.compare(Subclassed, *CLASSES, out=tmp_path)
+
+
+def test_a_run_killed_after_its_last_epoch_still_ends_with_its_moving_average(
+    tmp_path, monkeypatch
+):
+    def build():
+        model = regressor()
+        model.compile(keras.optimizers.SGD(0.1, use_ema=True), "mse")
+        return model
+
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    options = BRIEF | {"corruptions": []}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(epochs._Recorder, "on_train_end", interrupt)
+        kcm.compare(build, *VALUES, out=tmp_path, **options)
+    assert kcm.compare(build, *VALUES, out=tmp_path) == kcm.compare(build, *VALUES, **options)
