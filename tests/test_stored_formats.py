@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from keras_kcm import _papers, cli
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from tests.helpers import ROOT
 
 FIXTURES = ROOT / "tests/fixtures"

@@ -24,9 +24,9 @@ from keras_kcm._data.dataset import Split
 from keras_kcm._data.streams import STREAMED
 from keras_kcm._runs import callbacks as own_callbacks
 from keras_kcm._runs import devices
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.problem import Fit, Problem
-from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import OPTIONS
 from keras_kcm._runs.start import ModelSource, Start
 from keras_kcm.models import KCM

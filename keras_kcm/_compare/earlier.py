@@ -7,8 +7,8 @@ from keras_kcm._core import digests, files
 from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._reports.numbers import STUDY
 from keras_kcm._runs import settings
+from keras_kcm._runs.folder.run_folder import RunFolder, shared_options, stored_runs
 from keras_kcm._runs.options import Options
-from keras_kcm._runs.run_folder import RunFolder, shared_options, stored_runs
 
 
 def study_in(out: Path) -> Json:

@@ -24,11 +24,12 @@ from keras_kcm._core.store import Store
 from keras_kcm._data import census
 from keras_kcm._reports.numbers import NUMBERS, Numbers
 from keras_kcm._reports.rows import Row
-from keras_kcm._runs import identity, run_folder, settings, trainer
+from keras_kcm._runs import identity, settings, trainer
+from keras_kcm._runs.folder import run_folder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.problem import Problem
 from keras_kcm._runs.run import Run
-from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import VARIED
 from keras_kcm.layers._network.network import Network
 from keras_kcm.layers._network.preprocessor import has_text

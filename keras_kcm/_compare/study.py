@@ -12,10 +12,10 @@ from keras_kcm._core.files import Json
 from keras_kcm._core.store import Store
 from keras_kcm._reports.numbers import STUDY, claim
 from keras_kcm._runs import settings, trainer
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.problem import Problem
 from keras_kcm._runs.run import Run
-from keras_kcm._runs.run_folder import RunFolder
 
 DEFAULTS: Options = {"validation": 0.2, "seeds": 3, "seed": 0, "choose_by": "clean", "mode": "auto"}
 # In the options of a comparison, each of these is a list of values to try.

@@ -12,8 +12,8 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
 from keras_kcm._core.store import Store
 from keras_kcm._reports.numbers import NUMBERS, STUDY, Numbers, claim, read_numbers
-from keras_kcm._runs import run_folder
 from keras_kcm._runs.devices import Devices
+from keras_kcm._runs.folder import run_folder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.settings import MAX_SEED
 

@@ -11,10 +11,10 @@ from keras_kcm._data.dataset import Dataset
 from keras_kcm._reports.rows import Row
 from keras_kcm._runs import settings, trainer
 from keras_kcm._runs.devices import Devices
+from keras_kcm._runs.folder.run_folder import RunFolder, shared_options
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.problem import Problem
 from keras_kcm._runs.run import Run
-from keras_kcm._runs.run_folder import RunFolder, shared_options
 
 
 class Sweep:

@@ -13,8 +13,8 @@ from keras_kcm._reports import sweeps
 from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.page import Page
 from keras_kcm._reports.rows import best
+from keras_kcm._runs.folder.run_folder import History
 from keras_kcm._runs.options import Options
-from keras_kcm._runs.run_folder import History
 
 PAPER = {
     "CIFAR-10": {"erm": 95.01, "kcm": 95.06, "mixup": 96.11, "mixup+kcm": 96.39},

@@ -17,7 +17,7 @@ from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.page import Page
 from keras_kcm._reports.robustness import COLUMNS, UNIT_NAMES
 from keras_kcm._reports.rows import RULES, Row
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.settings import UNITS
 from keras_kcm._runs.uses.attacks import Attacks
 from keras_kcm._runs.uses.examples import held_out_examples

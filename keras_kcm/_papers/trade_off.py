@@ -28,7 +28,7 @@ from keras_kcm._papers.sweep import Sweep
 from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.page import Page
 from keras_kcm._reports.rows import Row
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.task import Task
 from keras_kcm.models import KCM
 

@@ -14,8 +14,8 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._data import pipeline
 from keras_kcm._data.dataset import Split
 from keras_kcm._runs.callbacks import AsTheirModel
+from keras_kcm._runs.folder.run_folder import Epoch, History
 from keras_kcm._runs.run import Run
-from keras_kcm._runs.run_folder import Epoch, History
 from keras_kcm._runs.settings import Settings
 from keras_kcm.models import KCM
 

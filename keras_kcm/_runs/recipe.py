@@ -13,11 +13,11 @@ from keras_kcm._core.errors import refusals
 from keras_kcm._core.moments import Moments
 from keras_kcm._core.types import Tensors
 from keras_kcm._runs import start
-from keras_kcm._runs.muon import Muon
+from keras_kcm._runs.optimizers.muon import Muon
+from keras_kcm._runs.optimizers.torch_sgd import TorchSGD
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.settings import OPTIONS, SMOOTHING, Settings
 from keras_kcm._runs.task import Task
-from keras_kcm._runs.torch_sgd import TorchSGD
 from keras_kcm.layers import Mixup
 from keras_kcm.layers._network.preprocessor import has_preprocessor
 from keras_kcm.models import KCM

@@ -11,7 +11,8 @@ import keras
 from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._data import pipeline
-from keras_kcm._runs import recipe, run_folder, settings
+from keras_kcm._runs import recipe, settings
+from keras_kcm._runs.folder import run_folder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.problem import Problem
 from keras_kcm._runs.snapshot import Snapshot

@@ -12,9 +12,10 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._core.progress import on_terminal, progress, say
 from keras_kcm._reports.rows import RULES
-from keras_kcm._runs import epochs, identity, replacement, tensorboard
+from keras_kcm._runs import epochs, identity
+from keras_kcm._runs.folder import replacement, tensorboard
+from keras_kcm._runs.folder.run_folder import History, RunFolder
 from keras_kcm._runs.run import Run
-from keras_kcm._runs.run_folder import History, RunFolder
 from keras_kcm.models import KCM
 
 

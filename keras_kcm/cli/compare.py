@@ -7,7 +7,7 @@ from keras_kcm._compare import report, search, study
 from keras_kcm._compare.outcomes import CRITERIA
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.store import Store
-from keras_kcm._runs.run_folder import stored_runs
+from keras_kcm._runs.folder.run_folder import stored_runs
 from keras_kcm._runs.settings import DEFAULTS
 from keras_kcm.cli import parsing, training
 from keras_kcm.cli.report import publish

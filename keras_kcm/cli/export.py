@@ -7,7 +7,7 @@ from pathlib import Path
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.progress import say
 from keras_kcm._core.store import Store
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.uses import exporting
 from keras_kcm.cli import parsing
 

@@ -5,10 +5,11 @@ import argparse
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
 from keras_kcm._core.progress import say
-from keras_kcm._runs import replacement, settings, trainer
+from keras_kcm._runs import settings, trainer
+from keras_kcm._runs.folder import replacement
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.run import Run
-from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import DEFAULTS, MIXING, OPTIONS, SMOOTHING
 from keras_kcm.cli import messages, parsing, training
 

@@ -15,9 +15,9 @@ from keras_kcm._core.progress import say
 from keras_kcm._data import sources
 from keras_kcm._runs import devices, settings
 from keras_kcm._runs.devices import Devices
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.problem import Problem
-from keras_kcm._runs.run_folder import RunFolder
 from keras_kcm._runs.settings import DEFAULTS, MODELS, OPTIONS
 from keras_kcm.cli import messages
 from keras_kcm.cli.parsing import Group, Parser, out_folder

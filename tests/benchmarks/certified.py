@@ -16,7 +16,7 @@ import tensorflow as tf
 from art.estimators.certification.randomized_smoothing import TensorFlowV2RandomizedSmoothing
 
 from keras_kcm import robustness
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.uses.examples import held_out_examples
 from tests.benchmarks.robustness import timed
 from tests.robustness import vote_client

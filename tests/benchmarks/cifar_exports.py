@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_kcm import cli
 from keras_kcm._data import sources
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.uses import exporting
 from tests.benchmarks import serving
 

@@ -17,9 +17,9 @@ import tensorflow as tf
 import keras_kcm as kcm
 from keras_kcm._data import sources
 from keras_kcm._runs import devices, trainer
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.problem import Problem
 from keras_kcm._runs.run import Run
-from keras_kcm._runs.run_folder import RunFolder
 
 SETTINGS = {
     "exact": {"num_samples": 5},

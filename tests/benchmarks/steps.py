@@ -78,7 +78,9 @@ def keras_step(network, x, y, released, policy="float32", **options):
 
     import keras_kcm as kcm
 
-    sgd = importlib.import_module(f"keras_kcm.{'experiments' if released else '_runs'}.torch_sgd")
+    sgd = importlib.import_module(
+        f"keras_kcm.{'experiments' if released else '_runs.optimizers'}.torch_sgd"
+    )
     keras.mixed_precision.set_global_policy(policy)
     model = getattr(kcm.applications, network)()
     if options:

@@ -15,7 +15,7 @@ import numpy as np
 
 from keras_kcm._data import sources
 from keras_kcm._reports.intervals import Interval
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from tests.benchmarks import release
 from tests.benchmarks.cpu import HAS_BFLOAT16
 

@@ -15,7 +15,7 @@ from keras_kcm._papers import cat_dog, rates, spaces, table1
 from keras_kcm._papers.refitting import Refitter
 from keras_kcm._papers.study import Study
 from keras_kcm._runs import epochs, recipe
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.settings import resolve
 from keras_kcm.robustness import accuracy, pgd
 from tests.helpers import dense_net, sparse_loss

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import keras_kcm as kcm
 from keras_kcm._core.store import MANIFEST, Store
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from tests.commands import MOONS, Epochs, contents, logged, read, run
 from tests.helpers import dense_net
 

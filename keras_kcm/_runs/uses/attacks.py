@@ -9,7 +9,7 @@ import numpy as np
 from keras_kcm import robustness
 from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._data.dataset import Split
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 
 NUMBERS = "attack.json"
 

@@ -13,7 +13,7 @@ from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._core.progress import progress, say
 from keras_kcm._core.store import Store
 from keras_kcm._data.dataset import Split
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm.noise import Gaussian
 from keras_kcm.robustness.radii import Smoothing, largest_radius
 

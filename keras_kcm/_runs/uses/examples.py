@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from keras_kcm._core.errors import UsageError
 from keras_kcm._data.dataset import Split
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.settings import load_data
 
 

@@ -9,7 +9,7 @@ import keras
 from keras_kcm._adapters.unwrap import network_of
 from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.progress import say
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.uses import certificates
 from keras_kcm.export import export_model, export_reusable
 from keras_kcm.robustness import export_vote

@@ -9,7 +9,7 @@ from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._core.types import Config
 from keras_kcm._data.dataset import Split
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.uses import certificates
 
 NUMBERS, PLOT = "vote-attack.json", "vote-attack.png"

@@ -5,7 +5,7 @@ import time
 
 import tensorflow as tf
 
-from keras_kcm._runs.run_folder import History, RunFolder
+from keras_kcm._runs.folder.run_folder import History, RunFolder
 
 _SCALAR = {"plugin_data": {"plugin_name": "scalars"}}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
-from keras_kcm._runs.run_folder import RunFolder
+from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.uses import attacks, certificates, exporting, vote_attack
 
 # What other commands and a user's callbacks make from a run's model, and put beside it.

@@ -1,0 +1,1 @@
+"""The optimisers of the recipe that Keras lacks."""
