@@ -118,7 +118,10 @@ class Scorer:
         return {k: v if k == "kinds" else v.tolist() for k, v in scores.items()}
 
     def beats_a_constant(self, model: keras.Model, data: tf.data.Dataset) -> bool:
-        """Whether its loss is no more than that of answering each batch with its mean output."""
+        """Whether its loss is clearly below that of answering each batch with its mean output.
+
+        Untrained weights often gain a little by luck. Without targets, nothing tells them apart.
+        """
 
         def mean(outputs: tf.Tensor) -> tf.Tensor:
             return tf.broadcast_to(tf.reduce_mean(outputs, 0), outputs.shape)
@@ -132,7 +135,8 @@ class Scorer:
             }
             own = self.judge.add(own, found, y, weights, groups, with_loss=True)
             constant = self.judge.add(constant, flat, y, weights, groups, with_loss=True)
-        return self.judge.scores(own, "loss")[0] <= self.judge.scores(constant, "loss")[0]
+        loss, baseline = (self.judge.scores(state, "loss")[0] for state in (own, constant))
+        return not self.judge.has_loss or loss < baseline - 0.1 * abs(baseline)
 
     def batches(self, data: tf.data.Dataset, kind: str | None) -> Iterator[_Batch]:
         """Under that corruption. As many passes are kept in memory as fit in a small budget."""

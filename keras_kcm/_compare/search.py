@@ -179,10 +179,15 @@ class Search:
     def _require_untrained(self) -> None:
         """Raises if the weights may have seen the rows that we hold out."""
         problem = self._problem
-        biases = [weight for weight in problem.serving_base.weights if weight.name == "bias"]
-        if problem.start.kind == "fresh" or (biases and not biases[-1].numpy().any()):
-            return  # No training leaves the last bias at 0.
-        problem.start.reset(0)
+
+        def last_bias(seed: int) -> list[float]:
+            problem.start.reset(seed)
+            biases = [w for w in problem.base_of(seed).weights if w.name == "bias"]
+            return biases[-1].numpy().ravel().tolist() if biases else [1.0]
+
+        # Training does not leave that at 0, and no seed changes one that was loaded.
+        if problem.start.kind == "fresh" or last_bias(1) != (bias := last_bias(0)) or not any(bias):
+            return
         rows = self._batches("train").take(-(-_ROWS_TO_RECALL // problem.evaluation_batch))
         if self._scorer.beats_a_constant(self._erm.for_serving(), rows):
             raise UsageError(

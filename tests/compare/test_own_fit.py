@@ -185,3 +185,19 @@ def test_x_test_changes_no_run(tmp_path):
         return names, record["settings"], rows_of(tmp_path / out)[1]["validation"]
 
     assert run("with", X[100:], Y[100:]) == run("without")
+
+
+@pytest.mark.parametrize("is_a_function", [False, True])
+def test_fresh_weights_with_random_biases_are_not_taken_for_trained(is_a_function, monkeypatch):
+    def build():
+        """By luck it leans the right way: a little, or as a function a lot."""
+        lean = keras.initializers.Constant(np.eye(4, 2) * [-1, 0] * (5 if is_a_function else 0.1))
+        head = keras.layers.Dense(2, "softmax", True, lean, "random_normal")
+        return ways.compiled(keras.Sequential([keras.Input((4,)), head]))
+
+    def stop(*args, **kwargs):
+        raise StopIteration
+
+    monkeypatch.setattr(keras.Model, "fit", stop)
+    with pytest.raises(StopIteration):
+        kcm.compare(build if is_a_function else build(), *CLASSES, **BRIEF)
