@@ -19,7 +19,7 @@ def smoothing_layer(model: Any) -> KernelConvoluted | None:
 def network_of(model: Any) -> Network:
     """What is known of a model or function. That of a `KCM` is what it knows of its base."""
     layer = smoothing_layer(model)
-    return layer.network if layer is not None and not _has_its_own_call(model) else Network(model)
+    return layer.network if layer is not None and not has_its_own_call(model) else Network(model)
 
 
 @contextlib.contextmanager
@@ -37,7 +37,7 @@ def needing_a_graph(model: Any, inputs: Specs) -> Iterator[None]:
         ) from error
 
 
-def _has_its_own_call(model: Any) -> bool:
+def has_its_own_call(model: Any) -> bool:
     return not type(model).call.__module__.startswith("keras_kcm.")
 
 
@@ -52,7 +52,7 @@ def base_and_noise(model: Any, noise: Any = None) -> tuple[Any, Any]:
 def base_and_input_noise(model: Any, noise: Any = None) -> tuple[Any, Any]:
     """The same, for a claim that holds only if the noise is on the input."""
     layer = smoothing_layer(model)
-    if layer is not None and _has_its_own_call(model):
+    if layer is not None and has_its_own_call(model):
         raise ValueError(
             f"'{model.name}' has a `call` of its own, which its base does not run. Move that into "
             "the base, or pass a function that does both, with `noise=`."

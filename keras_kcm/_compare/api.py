@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_kcm._adapters.unwrap import has_its_own_call
 from keras_kcm._compare import given as given_examples
 from keras_kcm._compare import report, search, shortlist, study
 from keras_kcm._compare.verdict import Verdict, reach_verdict
@@ -214,7 +215,7 @@ def _refuse_own_steps(start: Start, trains: bool) -> None:
                 f"'{model.name}' has its own `{name}`, which `compare` cannot run with each "
                 "candidate. Express it through `compile` and `add_loss`."
             )
-    if start.model is not start.base and type(start.model).call is not KCM.call:
+    if start.model is not start.base and has_its_own_call(start.model):
         raise UsageError(f"'{start.model.name}' has its own `call`. Move that into its base.")
 
 
