@@ -164,8 +164,8 @@ class SmoothedKernelRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     ) -> "SmoothedKernelRegressor":
         """Chooses whatever is "auto", then descends on all rows.
 
-        A `sample_weight` of k counts as k copies of its row that are held out together. So are
-        rows with one label in `groups`, and what those share is treated as noise.
+        A `sample_weight` of k counts as k copies of its row, held out together unless the table is
+        one of counts. Rows with one label in `groups` stay together, and what they share is noise.
         """
         self.__dict__.pop("_function", None)  # A failed refit must not leave half of an old model.
         with working("Reading the rows", bool(self.verbose)) as bar:

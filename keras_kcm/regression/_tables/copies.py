@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from keras_kcm.regression._tables.neighbors import leaves, nearest
 
 _MOST_COPIES = 32
+_MOST_OBSERVATIONS = 4000  # That a small table of counts is expanded to.
 _GAP = 5
 _MOST_JITTER = 0.25  # In standard deviations of any one feature.
 _LEAST_SETS = 20  # Fewer tight clusters are a design with replicates, to be learned as they are.
@@ -54,6 +55,26 @@ def have_replicates(z: np.ndarray, y: np.ndarray) -> np.ndarray:
     _, first, place = np.unique(ranks(z.T, len(z)), return_index=True, return_inverse=True)
     differs = np.abs(y - y[first][place]).max(1) > _MOST_JITTER
     return np.bincount(place, differs)[place] > 0
+
+
+def observations(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """How many observations each row stands for: 1, unless the table is aggregated.
+
+    It is if no pair of features and target repeats, though chance would repeat one in eight. Whole
+    weights also count in cells too few to predict each other, with at most one continuous feature.
+    """
+    size, cells, values = len(x), ranks(x.T, len(x)), ranks(y.T, len(x))
+    num_pairs, is_whole = ranks((cells, values), size).max() + 1, not (weights % 1).any()
+    twins = [each @ (each - 1) / size for each in map(np.bincount, (cells, values))]
+    is_few = num_pairs < max(_LEAST_SETS, x.shape[1] + 2) and (
+        sum(len(np.unique(column)) > max(2, num_pairs / 2) for column in x.T) < 2
+    )
+    if not (num_pairs == size and 4 * np.prod(twins) > size - 1) and not (is_few and is_whole):
+        return np.ones(size, int)
+    # The smallest step between weights is one observation, but a few rows may not show it.
+    unit = np.diff(np.unique(weights), prepend=0).min() if size >= _LEAST_SETS else 1 * is_whole
+    unit = max(unit, weights.sum() / max(_MOST_OBSERVATIONS, 4 * size))
+    return np.maximum(1, np.round(weights / unit)).astype(int)
 
 
 def share_targets(groups: np.ndarray, y: np.ndarray) -> bool:

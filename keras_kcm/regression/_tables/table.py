@@ -11,6 +11,7 @@ from keras_kcm.regression._tables.copies import (
     are_discrete,
     have_replicates,
     near_copies,
+    observations,
     ranks,
     share_targets,
 )
@@ -52,18 +53,20 @@ def prepare(
     scaled = Scaling.robust(raw.y, raw.weights)
     varying, is_separate = z[:, z.any(0)], np.ones(len(z), bool)
     numbers = ranks((*raw.y.T, *z.T), len(z))
-    repeats = np.bincount(numbers[position[position >= 0]])
+    used = np.flatnonzero(position >= 0)
+    repeats = np.bincount(numbers[position[used]])
     if not are_discrete(varying[np.unique(numbers, return_index=True)[1]], repeats):
         copies = near_copies(varying, scaled(raw.y))
         is_separate = have_replicates(varying, scaled(raw.y)) & (np.bincount(copies)[copies] == 1)
         raw = raw._replace(copies=copies)
-    counts = np.where(is_separate, np.bincount(position[position >= 0]), 1)
+    used = used.repeat(observations(given.x[used], given.y[used], given.weights[used]))
+    counts = np.where(is_separate, np.bincount(position[used]), 1)
     is_far = np.zeros(len(z), bool)
     for column in raw.x.T:
         wild = wild_cells(column, raw.y)
         is_far |= wild & (counts[wild].sum() < FEW)
     if counts.max() > 1:
-        raw, position, source = _separated(given, raw, position, is_separate, rng)
+        raw, position, source = _separated(given, raw, position, used, is_separate, rng)
         z, is_far = z[source], is_far[source]
     rows = raw._replace(x=z)
     if share_targets(rows.groups, scaled(rows.y)):
@@ -107,19 +110,26 @@ def _merged(given: Given, rng: np.random.Generator) -> tuple[Rows, np.ndarray]:
 
 
 def _separated(
-    given: Given, rows: Rows, position: np.ndarray, marked: np.ndarray, rng: np.random.Generator
+    given: Given,
+    rows: Rows,
+    position: np.ndarray,
+    used: np.ndarray,
+    marked: np.ndarray,
+    rng: np.random.Generator,
 ) -> tuple[Rows, np.ndarray, np.ndarray]:
-    """Undoes the merging of the `marked` rows. Also returns where in `rows` each came from."""
-    used = np.flatnonzero(position >= 0)
+    """Undoes the merging of the `marked` rows. Also returns where in `rows` each came from.
+
+    `used` lists a given row once for each of its observations, which share its weight.
+    """
     used = used[np.lexsort((given.weights[used], position[used]))]
     merged = position[used]
     starts = marked[merged] | (np.diff(merged, prepend=-1) > 0)
     order, position = rng.permutation(starts.sum()), position.copy()
-    position[used] = order[np.cumsum(starts) - 1]
+    position[used] = places = order[np.cumsum(starts) - 1]
     source, own = merged[starts][np.argsort(order)], np.arange(len(order))
     x, y, _, copies, groups = rows.take(source)
     copies = np.where(marked[source], len(rows.x) + own, copies)
-    weights = np.bincount(position[used], given.weights[used])
+    weights = np.bincount(places, given.weights[used] / np.bincount(used)[used])
     return Rows(x, y, weights, copies, own if given.groups is None else groups), position, source
 
 
