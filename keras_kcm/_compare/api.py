@@ -28,7 +28,7 @@ from keras_kcm._runs import devices
 from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.problem import Fit, Problem
-from keras_kcm._runs.settings import OPTIONS
+from keras_kcm._runs.settings import FROM_PYTHON, OPTIONS
 from keras_kcm._runs.start import ModelSource, Start
 from keras_kcm.models import KCM
 
@@ -126,7 +126,7 @@ def compare(
     if unknown := sorted(set(options) - set(known)):
         raise TypeError(f"`compare` has no option {unknown[0]!r}. It takes {', '.join(known)}.")
     source = "a stream" if isinstance(x_train, STREAMED) else "arrays"
-    given: Options = {"data": source, "model": "your own", "keep_weights": keep_weights, "at": at}
+    given: Options = {"data": source, "model": FROM_PYTHON, "keep_weights": keep_weights, "at": at}
     given |= {"epochs": epochs, "seeds": seeds, "seed": seed, "epsilon": epsilon}
     given |= {"monitor": monitor, "mode": mode, "choose_by": choose_by}
     width = getattr(x_train, "shape", [None])[-1]

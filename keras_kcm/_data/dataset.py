@@ -93,6 +93,7 @@ class Dataset:
     Attributes:
         mirrors: Whether an image's mirror is known to be of its class.
         notes: Sentences on how it was read, and on what was passed over.
+        whites: What image files of more than 8 bits were divided by, for each kind.
     """
 
     train: Split
@@ -100,6 +101,7 @@ class Dataset:
     class_names: list[str]
     mirrors: bool = False
     notes: tuple[str, ...] = ()
+    whites: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def example_shape(self) -> tuple[int, ...]:

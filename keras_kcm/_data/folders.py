@@ -8,21 +8,22 @@ import numpy as np
 from keras_kcm._core.errors import UsageError
 from keras_kcm._data import census
 from keras_kcm._data.dataset import Dataset, Split, check_size
-from keras_kcm._data.images import DEFAULT_SIZE, read_images
+from keras_kcm._data.images import read_images
 from keras_kcm._data.layout import find_layout
 from keras_kcm._data.listing import Classes, Listing, canonical
 
 
 def load_folder(
     root: Path,
-    size: int | None,
+    size: int,
     train_split: str | None,
     test_split: str | None,
     known_classes: Sequence[str] = (),
     copies_together: bool = True,
+    is_stored: bool = False,
 ) -> Dataset:
     """Without a test folder, it holds out a fifth of each class."""
-    listing, size = Listing(root), size or DEFAULT_SIZE
+    listing = Listing(root)
     layout = find_layout(listing, train_split, test_split, known_classes)
     if layout.train == layout.test:
         raise UsageError("`train_split` and `test_split` are one folder. Leave the second out.")
@@ -41,7 +42,7 @@ def load_folder(
     _require_disjoint(train_paths, test_paths)
     paths = train_paths + test_paths
     check_size(str(root), len(paths) * size * size * 3)
-    images, notes = read_images(paths, size, is_stored=bool(known_classes))
+    images, whites, notes = read_images(paths, size, is_stored)
     everything = Split(images[: len(train_paths)], train_labels)
     if test:
         order = np.random.default_rng(0).permutation(len(everything))
@@ -50,7 +51,8 @@ def load_folder(
         splits = census.hold_out(everything, 0.2, copies_together)
     tested = f"those in {layout.test}" if test else "a fifth of each class"
     origin = f"The classes are the subfolders of {layout.train}, and the test images are {tested}."
-    return Dataset(*splits, names, notes=(origin, *notes, *listing.passed_over(paths)))
+    notes = [origin, *notes, *listing.passed_over(paths)]
+    return Dataset(*splits, names, notes=tuple(notes), whites=whites)
 
 
 def _if_within(inner: Path, outer: Path | None) -> Path | None:

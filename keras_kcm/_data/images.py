@@ -12,12 +12,13 @@ from PIL import Image, ImageFile, ImageOps
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.progress import counted
 
-DEFAULT_SIZE = 32
 _HEIF = {".heic", ".heif"}
 # Pillow knows these, but only writes them, or needs another program to draw them.
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PALM", "PDF", "WMF"}
 _SAMPLE_FORMAT = 339  # A TIFF tag.
 _WHOLE_WHITES = (1, 255, 1023, 4095, 65535)
+_DEEP = "IF"  # Pillow's modes of whole numbers and of floats, which `convert` clips.
+Whites = dict[str, float]  # For each of those that a set has, the value that stands for white.
 
 
 @functools.cache
@@ -49,43 +50,56 @@ def is_image(path: Path) -> bool:
         return False
 
 
-def fit_square(image: Image.Image, size: int) -> np.ndarray:
-    """The image's centre at `size` x `size`."""
-    return np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC))
+def centre(image: Image.Image, height: int, width: int) -> np.ndarray:
+    return np.asarray(ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC))
+
+
+def read_image(path: Path, shape: Sequence[int], whites: Whites) -> np.ndarray:
+    """One image, as `read_images` read those of a set that had these `whites`."""
+    with _opened(path) as image:
+        _require_one_page(path, image)
+        if (mode := image.mode[0]) in _DEEP:
+            if _peak(path, np.asarray(image)) > whites.get(mode, -1):
+                raise UsageError(
+                    f"{path} has more than 8 bits, on a scale that the run did not record for its "
+                    "training images. Save it as those were, or with values from 0 to 255."
+                )
+            image = _in_bytes(image, whites[mode])
+        pixels = _rgb(image, *shape[:2])
+    return pixels if shape[2] == 3 else np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
 
 
 def read_images(
     paths: Sequence[Path], size: int, is_stored: bool = False
-) -> tuple[np.ndarray, list[str]]:
-    """Shape `(n, size, size, 3)`, and a note on each range that deep images were scaled from.
+) -> tuple[np.ndarray, Whites, list[str]]:
+    """Shape `(n, size, size, 3)`, and the ranges that deep images were scaled from, with notes.
 
     `is_stored` says that a run has already trained on them, and must read them as it did.
     """
     images = np.empty((len(paths), size, size, 3), np.uint8)
-    peaks: dict[str, dict[int, float]] = {"I": {}, "F": {}}  # Of whole numbers and floats, by row.
+    peaks: dict[str, dict[int, float]] = {mode: {} for mode in _DEEP}  # By row.
     cut_short = []  # Of 16-bit colour, Pillow keeps the high byte.
     for row, path in enumerate(counted(paths, "Reading images", " images")):
         with _opened(path) as image:
-            if image.info["pages"] > 1 and not is_stored:
-                raise UsageError(f"{path} has several pages. Save each as an image of its own.")
-            if image.mode[0] in peaks:  # `convert` would clip these, not scale them.
+            if not is_stored:
+                _require_one_page(path, image)
+            if image.mode[0] in peaks:
                 peaks[image.mode[0]][row] = _peak(path, np.asarray(image))
             else:
-                images[row] = _rgb(image, size)
+                images[row] = _rgb(image, size, size)
                 cut_short += [row] * (";16" in image.info["encoding"])
     if cut_short and images[cut_short].max() < 64:
         raise UsageError(
             f"The 16-bit colour images, such as {paths[cut_short[0]]}, use only their lower bits, "
             "which Pillow drops. Save them with 8 bits."
         )
-    notes = []
+    whites, notes = {}, []
     for mode in filter(peaks.get, peaks):
         white = _white({paths[row]: peak for row, peak in peaks[mode].items()}, mode == "F")
-        factor = 256 / (white + 1) if white >= 255 else 255 / white
+        whites[mode] = white
         for row in peaks[mode]:
             with _opened(paths[row]) as image:
-                grey = (np.asarray(image, np.float64) * factor).astype(np.uint8)
-            images[row] = _rgb(Image.fromarray(grey), size)
+                images[row] = _rgb(_in_bytes(image, white), size, size)
         if np.median(list(peaks[mode].values())) < white / 12 and not is_stored:
             brightest = max(peaks[mode], key=peaks[mode].__getitem__)
             _refuse_a_hot_pixel(paths[brightest], white)
@@ -97,7 +111,7 @@ def read_images(
             f"Every image is blank, such as {paths[0]}. What is transparent shows white: save "
             "white drawings on a dark ground."
         )
-    return images, notes
+    return images, whites, notes
 
 
 @contextlib.contextmanager
@@ -119,10 +133,20 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         ) from None
 
 
-def _rgb(image: Image.Image, size: int) -> np.ndarray:
+def _require_one_page(path: Path, image: Image.Image) -> None:
+    if image.info["pages"] > 1:
+        raise UsageError(f"{path} has several pages. Save each as an image of its own.")
+
+
+def _in_bytes(image: Image.Image, white: float) -> Image.Image:
+    factor = 256 / (white + 1) if white >= 255 else 255 / white
+    return Image.fromarray((np.asarray(image, np.float64) * factor).astype(np.uint8))
+
+
+def _rgb(image: Image.Image, height: int, width: int) -> np.ndarray:
     image = image.convert("RGBA")  # What is transparent shows white, as in a viewer.
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    return fit_square(image.convert("RGB"), size)
+    return centre(image.convert("RGB"), height, width)
 
 
 def _peak(path: Path, values: np.ndarray) -> float:

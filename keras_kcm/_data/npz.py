@@ -17,7 +17,9 @@ _KEYS = ("x_train", "y_train", "x_test", "y_test")
 _CIFAR_SHAPE, _CIFAR_SUMS = (50_000, 32, 32, 3), (18_540_682_003, 18_729_378_732)
 
 
-def load_npz(path: Path, channels: str | None, known_shape: Sequence[int] = ()) -> Dataset:
+def load_npz(
+    path: Path, channels: str | None, known_shape: Sequence[int] = (), is_stored: bool = False
+) -> Dataset:
     try:
         with zipfile.ZipFile(path) as archive:
             check_size(str(path), sum(member.file_size for member in archive.infolist()))
@@ -41,7 +43,7 @@ def load_npz(path: Path, channels: str | None, known_shape: Sequence[int] = ()) 
         channels = channels or "last"
     data = arrays.from_saved(**found, channels=channels)
     names = data.class_names
-    if not known_shape and len(set(names)) < len(names):
+    if not is_stored and len(set(names)) < len(names):
         raise UsageError(
             f"{path} has {max(names, key=names.count)!r} more than once in class_names. Give each "
             "class a name of its own, or merge their labels."

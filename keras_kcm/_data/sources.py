@@ -10,6 +10,7 @@ from keras_kcm._data.folders import load_folder
 from keras_kcm._data.npz import load_npz
 from keras_kcm._data.tfds import load_tfds
 
+_USUAL_SIZE = 32
 _TABLES = {".arff", ".csv", ".feather", ".parquet", ".tsv", ".xls", ".xlsx"}
 
 
@@ -21,17 +22,21 @@ def load(
     test_split: str | None = None,
     channels: str | None = None,
     stored: Json | None = None,
+    like: Json | None = None,
     copies_together: bool = True,
 ) -> Dataset:
     """Reads `digits`, `moons`, an `.npz` file, a folder of images or a TFDS name.
 
     Args:
         stored: What a stored run recorded of this data. Its `class_names` settle a folder's
-            layout, and its `example_shape` where an array's channels are. What that run took is
-            not refused now.
+            layout, and its `example_shape` the default size and where an array's channels are.
+            What that run took is not refused now.
+        like: The same entries, for a model that has not trained on this data.
         copies_together: Keep the copies of an image on one side, where a fifth is held out.
     """
-    stored = stored or {}
+    known, is_stored = stored or like or {}, bool(stored)
+    shape = known.get("example_shape", ())
+    usual_size = shape[0] if len(shape) == 3 else _USUAL_SIZE
     path, embedded = Path(source).expanduser(), EMBEDDED.get(source.lower())
     if embedded and path.exists():
         raise UsageError(
@@ -53,11 +58,12 @@ def load(
         given = {"image_size": image_size, "train_split": train_split, "test_split": test_split}
         for name in filter(given.get, given):
             raise UsageError(f"`{name}` is for folders and TFDS sets, not {source}. Leave it out.")
-        return embedded() if embedded else load_npz(path, channels, stored.get("example_shape", ()))
+        return embedded() if embedded else load_npz(path, channels, shape, is_stored)
     if path.is_dir():
-        known = stored.get("class_names", ())
-        return load_folder(path, image_size, train_split, test_split, known, copies_together)
-    return load_tfds(source.lower(), image_size, train_split, test_split, copies_together)
+        size, names = image_size or usual_size, known.get("class_names", ())
+        return load_folder(path, size, train_split, test_split, names, copies_together, is_stored)
+    name = source.lower()
+    return load_tfds(name, image_size, usual_size, train_split, test_split, copies_together)
 
 
 def locate(source: str) -> str:

@@ -38,11 +38,15 @@ def fail_fast(tfds: ModuleType) -> None:
 def load_tfds(
     name: str,
     size: int | None,
+    usual_size: int,
     train_split: str | None,
     test_split: str | None,
     copies_together: bool = True,
 ) -> Dataset:
-    """Loads a prepared set from TFDS_DATA_DIR, and downloads it first if it is not there."""
+    """Loads a prepared set from TFDS_DATA_DIR, and downloads it first if it is not there.
+
+    Without a `size`, images of several shapes get the `usual_size`.
+    """
     os.environ.setdefault("NO_GCE_CHECK", "true")
     import tensorflow_datasets as tfds
 
@@ -77,7 +81,7 @@ def load_tfds(
             "as `test_split`."
         )
     if size is None and None in shape:
-        size = images.DEFAULT_SIZE
+        size = usual_size
     shape = shape if size is None else (size, size, shape[-1] or 3)
     check_size(name, sum(info.splits[key].num_examples for key in keys) * math.prod(shape))
 
@@ -88,7 +92,7 @@ def load_tfds(
             for row, (pixels, y[row]) in enumerate(splits[key].as_numpy_iterator()):
                 if size is not None:
                     picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-                    pixels = images.fit_square(picture, size).reshape(size, size, -1)
+                    pixels = images.centre(picture, size, size).reshape(size, size, -1)
                 x[row] = pixels
                 bar.update()
         if y.min() < 0:

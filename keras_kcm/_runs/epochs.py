@@ -34,16 +34,16 @@ def fit(
 ) -> None:
     """Trains the epochs that `history` lacks, and adds them. Callbacks write into `folder`."""
     settings, problem = run.settings, run.problem
-    if _is_over(settings, history):  # It was killed after its last checkpoint.
+    if _is_over(run, history):  # It was killed after its last checkpoint.
         model.optimizer.finalize_variable_values(model.trainable_weights)
         return
     if problem.fit.callbacks.given or not isinstance(problem.examples.splits["train"], Split):
         # Only for the user's code, since TensorFlow then optimises every graph again.
         keras.utils.set_random_seed(settings.seed)
-    splits, left = problem.examples.splits, range(len(history), settings.epochs)
+    splits, left = problem.examples.splits, range(len(history), run.last_epoch)
     options = {name: getattr(settings, name) for name in ("pad", "flip", "reflect", "alternate")}
     validation: dict[str, Any] = {}
-    if "validation" in splits:
+    if "validation" in splits and run.scored(model) is model:
         validation["validation_data"] = _batches(run, "validation", problem.evaluation_batch)
         validation["validation_steps"] = pipeline.num_steps(
             splits["validation"], problem.evaluation_batch
@@ -71,7 +71,8 @@ def fit(
 def evaluate(run: Run, model: KCM, name: str) -> Epoch:
     size = run.problem.evaluation_batch
     steps = pipeline.num_steps(run.problem.examples.splits[name], size)
-    logs = model.evaluate(_batches(run, name, size), steps=steps, verbose=0, return_dict=True)
+    batches = _batches(run, name, size)
+    logs = run.scored(model).evaluate(batches, steps=steps, verbose=0, return_dict=True)
     return _plain({f"{name}_{key}": value for key, value in logs.items()})
 
 
@@ -88,18 +89,19 @@ def summary(epoch: Epoch, epochs: int) -> str:
 
 def is_tested_after(settings: Settings, epoch: int) -> bool:
     """Whether a command scores the test examples after this epoch, counted from 1."""
-    is_due = epoch % settings.evaluate_every == 0 or epoch > settings.epochs - settings.last_epochs
-    return is_due and not settings.patience
+    is_late = epoch > settings.all_epochs - settings.last_epochs
+    return (is_late or epoch % settings.evaluate_every == 0) and not settings.patience
 
 
-def _is_over(settings: Settings, history: History) -> bool:
-    stalled = settings.patience and history and since_best(history) >= settings.patience
-    return bool(stalled) or len(history) >= settings.epochs
+def _is_over(run: Run, history: History) -> bool:
+    patience = run.settings.patience
+    stalled = patience and history and since_best(history) >= patience
+    return bool(stalled) or len(history) >= run.last_epoch
 
 
 def _batches(run: Run, name: str, size: int, **options: Any) -> tf.data.Dataset:
     def make(context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
-        return problem.batches(name, size, run.task, context=context, **options)
+        return run.batches(name, size, context=context, **options)
 
     problem = run.problem
     # Keras divides a user's set among the replicas, and weighs the classes only in a whole one.
@@ -154,6 +156,8 @@ class _Recorder(keras.callbacks.Callback):
                 f"{index + 1}. Any earlier checkpoint is kept. Try {remedy}, with another `out`."
             )
         epoch["train_seconds"] = self._last_step - self._start
+        if "validation" in run.problem.examples.splits and run.scored(self.model) is not self.model:
+            epoch |= evaluate(run, self.model, "validation")
         if not run.problem.in_python and is_tested_after(settings, index + 1):
             epoch |= evaluate(run, self.model, "test")
         self._history.append(epoch | {"seconds": time.perf_counter() - self._start})
@@ -161,5 +165,5 @@ class _Recorder(keras.callbacks.Callback):
         theirs = run.problem.start.model_of(settings.seed)  # A callback may hold it.
         if getattr(theirs, "optimizer", None) is not self._optimizer:
             raise UsageError("A callback compiled the model that it holds. Compile `self.model`.")
-        if _is_over(settings, self._history) or theirs.stop_training:
+        if _is_over(run, self._history) or theirs.stop_training:
             self.model.stop_training = True

@@ -16,13 +16,14 @@ from keras_kcm._core.files import Json
 from keras_kcm._core.keras_internals import compile_arguments
 from keras_kcm._core.types import Config, Tensors
 from keras_kcm._data import census, pipeline
-from keras_kcm._data.dataset import Dataset
+from keras_kcm._data.dataset import Dataset, Split
 from keras_kcm._data.examples import Examples
 from keras_kcm._data.inputs import Inputs
 from keras_kcm._data.streams import Stream
-from keras_kcm._runs import callbacks, identity, recipe, settings, task
+from keras_kcm._runs import callbacks, identity, pretrained, recipe, settings, task
 from keras_kcm._runs.devices import Devices
 from keras_kcm._runs.options import Options
+from keras_kcm._runs.presets import Preset
 from keras_kcm._runs.settings import Settings
 from keras_kcm._runs.start import Start, number_afresh
 from keras_kcm._runs.task import Task
@@ -51,11 +52,13 @@ class Problem:
 
     Args:
         own: The user's model, if it was given in Python. A command's is named in `options`.
+        preset: The pretrained backbone that those name.
 
     Attributes:
         probe: A few training examples.
         task: For a model that gives each example one class; otherwise None.
         models: The wrapped models of the candidates in hand, so that each is traced once.
+        frozen: The parts of a pretrained network, and the features that it has computed.
         is_verified: Whether the model has scored as a stored run says that it should.
     """
 
@@ -66,6 +69,7 @@ class Problem:
         devices: Devices,
         own: Start | None = None,
         fit: Fit | None = None,
+        preset: Preset | None = None,
     ) -> None:
         self.examples, self.devices, self.fit = examples, devices, fit or Fit()
         self.options = {
@@ -73,6 +77,8 @@ class Problem:
         }
         self.in_python, self.is_verified = own is not None, False
         self.models: dict[str, dict[object, Any]] = {}
+        self.preset = preset
+        self.frozen: dict[object, Any] = {}
         declared = keras.tree.flatten(own and declared_inputs(own.base))[0]
         rows = getattr(declared, "shape", [None])[0] or 8
         first = next(iter(pipeline.batches(examples.splits["train"], rows)))
@@ -83,11 +89,13 @@ class Problem:
             own.borrow_too(self.fit.callbacks.given)
             self.start = own
         self.settings = self.resolve({"rule": "erm"})
-        self.is_own = self.settings.model not in settings.MODELS
+        self.is_own = self.settings.model not in settings.MODELS and not preset
         self.task = self._task()
 
     @classmethod
-    def of(cls, options: Options, data: Dataset, devices: Devices) -> "Problem":
+    def of(
+        cls, options: Options, data: Dataset, devices: Devices, preset: Preset | None = None
+    ) -> "Problem":
         """On what a command has read."""
         given = settings.DEFAULTS | {k: v for k, v in options.items() if v is not None}
         train, held_out = data.train, {"test": data.test.take(slice(given["test_size"]))}
@@ -103,7 +111,7 @@ class Problem:
         if len(set(train.y)) < 2:
             raise UsageError("The training examples are all of one class. Add some of another.")
         examples = Examples({"train": train, **held_out}, data.class_names, data, bool(share))
-        return cls(options, examples, devices)
+        return cls(options, examples, devices, preset=preset)
 
     def resolve(self, options: Options) -> Settings:
         """The settings of a run with these options of its own."""
@@ -120,18 +128,22 @@ class Problem:
         with self.devices.strategy.scope():
             keeps, seed = self.settings.keep_weights, self.settings.seed
             keras.utils.set_random_seed(0)
-            start = Start(network(), keeps) if self.is_own else Start(network, first=seed)
+            start = Start(network(), keeps) if self.is_own or keeps else Start(network, first=seed)
             start.borrow(self.probe[0], with_optimizer=False)
         return start
 
     @functools.cached_property
     def serving_base(self) -> keras.Model:
         """The network as it is saved. A command's is on one device, and in float32."""
-        return self.start.base if self.in_python else self._network(for_training=False)()
+        is_shared = self.in_python or (self.preset and self.devices.replicas == 1)
+        return self.start.base if is_shared else self._network(for_training=False)()
 
     def _network(self, for_training: bool) -> Callable[[], keras.Model]:
         assert self.examples.dataset
         shape, names = self.examples.dataset.example_shape, self.examples.dataset.class_names
+        if self.preset:
+            size = self.settings.image_size
+            return functools.partial(pretrained.classifier, self.preset, shape, len(names), size)
         if self.is_own:
             return functools.partial(recipe.own_network, self.settings, shape)
         arguments = self.settings, shape, 1 if self.settings.hinge else len(names), self.statistics
@@ -176,22 +188,27 @@ class Problem:
 
     @property
     def evaluation_batch(self) -> int:
-        return self.settings.batch_size if self.is_own else _EVALUATION_BATCH
+        return self.settings.batch_size if self.is_own or self.preset else _EVALUATION_BATCH
 
-    def batches(self, name: str, size: int, goal: Task | None, **options: Any) -> tf.data.Dataset:
+    def batches(
+        self, split: str | Split, size: int, goal: Task | None, **options: Any
+    ) -> tf.data.Dataset:
         """With class indices as the loss of `goal` takes them. `options` are the pipeline's."""
-        batches = pipeline.batches(self.examples.splits[name], size, **options)
+        source = self.examples.splits[split] if isinstance(split, str) else split
+        batches = pipeline.batches(source, size, **options)
         has_indices = self.examples.class_names or not self.fit.is_compiled
         return goal.encoded(batches) if goal and has_indices else batches
 
     @functools.cached_property
     def identity(self) -> Json:
         """By their titles, the digests of what the settings do not say of a user's own runs."""
-        if not (self.is_own and self.fit.is_kept):
+        if not ((self.is_own or self.preset) and self.fit.is_kept):
             return {}
         self.start.reset(0)
         title = identity.WEIGHTS if self.start.kind == "weights" else identity.DRAWN
         found: Json = {title: identity.of_weights(self.start.base), "the start": self.start.kind}
+        if self.preset:
+            return found | {"the preprocessing": [self.preset.scale, self.preset.offset]}
         found[identity.MODEL] = self._traced_model[0]
         if self.in_python:
             counts = self.examples.census

@@ -5,8 +5,11 @@ import json
 import math
 import warnings
 from pathlib import Path
+from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import FORMAT_VERSION, Json
@@ -15,6 +18,7 @@ from keras_kcm._runs import recipe, settings
 from keras_kcm._runs.folder import run_folder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.problem import Problem
+from keras_kcm._runs.settings import Settings
 from keras_kcm._runs.snapshot import Snapshot
 from keras_kcm.layers._draws.seeded import reseed
 from keras_kcm.models import KCM
@@ -71,41 +75,64 @@ class Run:
         record["data"]["train_examples"] = examples.rows("train")
         if examples.dataset:
             record["data"]["example_shape"] = examples.dataset.example_shape
-            record["data"] |= self.problem.statistics
+            record["data"] |= self.problem.statistics | {"whites": examples.dataset.whites}
         place = {"names": devices.names, "options": devices.options}
         return record | {"devices": place, "versions": run_folder.versions()}
 
+    @property
+    def last_epoch(self) -> int:
+        return self.settings.epochs
+
     def for_training(self) -> KCM:
         """The compiled model at the start of this run. The seeds share one, and so its traces."""
-        problem, seed = self.problem, self.settings.seed
-        with problem.devices.strategy.scope():
-            problem.start.reset(seed)
-            model = self._wrapped(problem.base_of(seed), for_training=not problem.fit.is_compiled)
-            known = problem.models[self._key]
-            snapshot, traced = known.get(id(model), (None, None))
-            if snapshot:
-                snapshot.restore()
-            # A callback may have compiled it again, as after unfreezing a layer.
-            if not snapshot or model.train_function is not traced:
-                if problem.fit.is_compiled:
-                    arguments = problem.compile_arguments(seed)
-                    # More steps at once than divide an epoch would run on into the next.
-                    steps = math.gcd(arguments.pop("steps_per_execution"), self.steps)
-                    model.compile(**arguments, steps_per_execution=steps, auto_scale_loss=False)
-                    owners = [model.mixup]
-                else:
-                    assert self.task
-                    recipe.compile_for_training(model, self.settings, self.task, self.steps)
-                    owners = [model.mixup, model.optimizer]
-                model.make_train_function()
-                known[id(model)] = Snapshot(owners), model.train_function
-            return model
+        with self.problem.devices.strategy.scope():
+            self.problem.start.reset(self.settings.seed)
+            return self._compiled(self.problem.base_of(self.settings.seed), self.settings)
+
+    def scored(self, model: KCM) -> KCM:
+        """What takes the held-out `batches`, while `model` trains."""
+        return model
+
+    def batches(self, name: str, size: int, **options: Any) -> tf.data.Dataset:
+        return self.problem.batches(name, size, self.task, **options)
+
+    def outputs(self, served: KCM, name: str) -> np.ndarray:
+        """Those of the finished model on a held-out split."""
+        batches = self.problem.batches(name, self.problem.evaluation_batch, None)
+        return served.predict(batches, verbose=0)
+
+    def _compiled(self, base: keras.Model, schedule: Settings) -> KCM:
+        """`schedule` has the recipe's rate and epochs."""
+        problem = self.problem
+        model = self._wrapped(base, for_training=not problem.fit.is_compiled)
+        known = problem.models[self._key]
+        snapshot, traced = known.get(id(model), (None, None))
+        if snapshot:
+            snapshot.restore()
+        # A callback may have compiled it again, as after unfreezing a layer.
+        if not snapshot or model.train_function is not traced:
+            if problem.fit.is_compiled:
+                arguments = problem.compile_arguments(self.settings.seed)
+                # More steps at once than divide an epoch would run on into the next.
+                steps = math.gcd(arguments.pop("steps_per_execution"), self.steps)
+                model.compile(**arguments, steps_per_execution=steps, auto_scale_loss=False)
+                owners = [model.mixup]
+            else:
+                assert self.task
+                recipe.compile_for_training(model, schedule, self.task, self.steps)
+                owners = [model.mixup, model.optimizer]
+            model.make_train_function()
+            known[id(model)] = Snapshot(owners), model.train_function
+        return model
 
     def for_serving(self, weights: Path | None = None) -> KCM:
         """The model as it is saved and scored, with the weights in that file."""
         problem = self.problem
         base = problem.base_of(self.settings.seed) if problem.in_python else problem.serving_base
         model = self._wrapped(base, for_training=False)
+        if not (model.compiled or problem.fit.is_compiled):
+            assert self.task
+            recipe.compile_for_evaluation(model, self.task)
         if weights:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
@@ -129,9 +156,6 @@ class Run:
             with refusals():
                 if not model.built:  # Its base declares no input.
                     model(self.problem.probe[0])
-            if not (for_training or self.problem.fit.is_compiled):
-                assert self.task
-                recipe.compile_for_evaluation(model, self.task)
             known[key] = model
         model = known[key]
         reseed(model.smoothed, full.seed)

@@ -13,6 +13,7 @@ from keras_kcm._runs.options import Option, Options, option
 from keras_kcm.noise.sampling import SCHEMES
 
 MODELS = ("small", "quick", "resnet10", "resnet18", "resnet34", "cat_dog", "mlp")
+FROM_PYTHON = "your own"  # In place of a name, for a model that `kcm.compare` was given.
 UNITS = ("pixels", "normalised")
 MAX_SEED = 2**30
 DATA, TRAINING = "data", "training"
@@ -42,7 +43,7 @@ class Settings:
     image_size: int | None = option(
         int,
         DATA,
-        "resize a folder's or a TFDS set's images to N x N (folders: 32)",
+        "resize a folder's or a TFDS set's images to N x N (folders: 32, or a backbone's own)",
         default=None,
         minimum=1,
     )
@@ -66,14 +67,17 @@ class Settings:
     rule: str = option(
         tuple(RULES),
         TRAINING,
-        "with quick or consistency, only what the other options ask for",
+        "with quick, a backbone or consistency, only what the other options ask for",
         default="mixup+kcm",
     )
     views: bool = option(
         bool, TRAINING, "serve the mean of six mirrored and shifted views", default=False
     )
     model: str = option(
-        str, TRAINING, f"{', '.join(MODELS)} or a .keras file (default: small; tables mlp)"
+        str,
+        TRAINING,
+        f"{', '.join(MODELS)}, a .keras file, or a pretrained KerasHub backbone: hf://OWNER/NAME, "
+        "a preset or its folder (default: small; tables mlp)",
     )
     keep_weights: bool = option(
         bool, TRAINING, "start from a .keras file's weights (default), or not", before=False
@@ -89,6 +93,9 @@ class Settings:
         int,
         TRAINING,
         f"default: 10 for images, {_QUICK['epochs']} for quick, 100 for tables",
+    )
+    unfreeze_epochs: int = option(
+        int, TRAINING, "after the head's epochs, also train a pretrained backbone", default=0
     )
     seed: int = option(int, TRAINING, default=0, maximum=MAX_SEED)
     batch_size: int = option(
@@ -108,7 +115,7 @@ class Settings:
     learning_rate: float = option(
         float,
         TRAINING,
-        "the peak rate (default: 0.005; tables 0.02; sgd 0.1; muon 0.08)",
+        "the peak rate (default: 0.005; tables 0.02; sgd 0.1; muon 0.08; a backbone's head 0.002)",
         in_python=True,
     )
     weight_decay: float = option(
@@ -220,6 +227,10 @@ class Settings:
     copies_together: bool = option(bool, default=True, before=False)
 
     @property
+    def all_epochs(self) -> int:
+        return self.epochs + self.unfreeze_epochs
+
+    @property
     def smooths(self) -> bool:
         return "kcm" in self.rule
 
@@ -257,17 +268,23 @@ def as_stored(settings: Options) -> Options:
     return DEFAULTS | before | settings
 
 
-def load_data(options: Options, stored: Json | None = None) -> Dataset:
-    """`stored` is the "data" of a run's record, if that run is to read it again."""
+def is_a_preset(model: str | None) -> bool:
+    """Whether that names a pretrained backbone."""
+    return model not in (*MODELS, FROM_PYTHON, None) and not str(model).lower().endswith(".keras")
+
+
+def load_data(options: Options, stored: Json | None = None, like: Json | None = None) -> Dataset:
+    """`stored` and `like` are the "data" of a run's record, as `sources.load` takes them."""
     reading: Options = {name: options.get(name) for name in (*READING[1:], "image_size")}
     reading["copies_together"] = options.get("copies_together", True)
     source = options.get("data") or DEFAULTS["data"]
-    return sources.load(source, stored=stored, **reading)
+    return sources.load(source, stored=stored, like=like, **reading)
 
 
 def default_rule(options: Options) -> str:
-    """With `quick` or `consistency`, a run smooths and mixes only if an option asks for it."""
-    if options.get("model") != "quick" and not options.get("consistency"):
+    """With `quick`, a backbone or `consistency`, a run smooths and mixes only if it is asked."""
+    model = options.get("model")
+    if not (model == "quick" or is_a_preset(model) or options.get("consistency")):
         return DEFAULTS["rule"]
     asked = {OPTIONS[name].group for name in options}
     return "+".join(["mixup"] * (MIXING in asked) + ["kcm"] * (SMOOTHING in asked)) or "erm"
@@ -282,11 +299,17 @@ def resolve(
     given = DEFAULTS | recipe | options
     images = len(example_shape) == 3
     model = given.get("model", "small" if images else "mlp")
-    own = model not in MODELS
+    own, is_preset = model not in MODELS, is_a_preset(model)
     if own and (given["precision"] != "float32" or given["sync_batch_norm"]):
         raise UsageError(
-            "`precision` and `sync_batch_norm` cannot change your own model. Set them in it."
+            "`precision` and `sync_batch_norm` are for the built-in networks. Leave them out"
+            + ("." if is_preset else ", and set them in your own model.")
         )
+    if given["unfreeze_epochs"] and not is_preset:
+        raise UsageError("`unfreeze_epochs` is for a pretrained backbone. Give one as `model`.")
+    if is_preset and (given.get("keep_weights") is False or given["pixel_max"] == "255"):
+        name = "pixel_max" if given["pixel_max"] == "255" else "keep_weights=False"
+        raise UsageError(f"{model} brings its weights and its preprocessing. Leave `{name}` out.")
     if not own and (given.get("keep_weights") or given["pixel_max"] == "255"):
         name = "keep_weights" if given.get("keep_weights") else "pixel_max"
         raise UsageError(f"`{name}` is for your own model. Give a .keras file as `model`.")
@@ -320,10 +343,10 @@ def resolve(
         "rule": default_rule(options),
         "epochs": 10 if images else 100,
         "batch_size": 32 if rows < 2000 else 256 if recipe else 128,
-        "learning_rate": rate,
+        "learning_rate": 0.002 if is_preset else rate,
         "weight_decay": 1e-4 if sgd else 0.05 if images and optimizer != "adam" else 0.0,
         "pad": min(example_shape[:2]) // (16 if is_small else 8) if augment else 0,
-        "flip": given["views"] or (augment and mirrors),
+        "flip": given["views"] or ((augment or is_preset) and mirrors),
         "pixel_max": "1",
         "noise": 0.01 if images else 0.1,
         "noise_units": "pixels" if "noise" in options else "normalised",

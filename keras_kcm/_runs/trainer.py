@@ -12,7 +12,7 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import FORMAT_VERSION, Json
 from keras_kcm._core.progress import on_terminal, progress, say
 from keras_kcm._reports.rows import RULES
-from keras_kcm._runs import epochs, identity
+from keras_kcm._runs import epochs, fine_tuning, identity
 from keras_kcm._runs.folder import replacement, tensorboard
 from keras_kcm._runs.folder.run_folder import History, RunFolder
 from keras_kcm._runs.run import Run
@@ -82,6 +82,7 @@ def check(run: Run, folder: RunFolder) -> None:
     is_open = folder.begun and problem.is_own and identity.MODEL not in folder.record()["identity"]
     if not is_open or problem.is_verified or not run.settings.epochs:
         return
+    folder.read_checkpoint()  # A damaged one says nothing of the model.
     model = run.for_training()
     frozen = [weight.numpy() for weight in _frozen(model.base)]
     try:
@@ -118,11 +119,12 @@ def _fit(
 ) -> tuple[KCM, History]:
     """Returns the model as it is served; on other workers, as it was trained."""
     settings, problem, devices = run.settings, run.problem, run.problem.devices
-    model = run.for_training()
+    done = len(place.read_checkpoint()[1]) if resumes and settings.unfreeze_epochs else 0
+    stages = [stage for stage in fine_tuning.stages(run) if stage.last_epoch >= done]
+    model = stages[0].for_training()
     with devices.strategy.scope():
         best = [keras.Variable(w) for w in model.get_weights()] if settings.patience else []
-    state = [*epochs.state_of(model), *best]
-    history = place.load_checkpoint(state) if resumes else []
+    history = place.load_checkpoint([*epochs.state_of(model), *best]) if resumes else []
     if not devices.agree(len(history)):
         raise UsageError("The workers found different checkpoints. Put `out` on a shared disk.")
     if devices.is_chief:
@@ -137,14 +139,16 @@ def _fit(
                 variable.assign(weight)
         if is_resumable:
             tensorboard.log(place, history, len(history) - 1)
-            place.save_checkpoint(state, history)
-        say(epochs.summary(history[-1], settings.epochs), verbose and not advance)
+            place.save_checkpoint([*epochs.state_of(model), *best], history)
+        say(epochs.summary(history[-1], settings.all_epochs), verbose and not advance)
 
-    title, total = f"{RULES[settings.rule]}, seed {settings.seed}", settings.epochs * run.steps
+    title, total = f"{RULES[settings.rule]}, seed {settings.seed}", settings.all_epochs * run.steps
     is_shown = verbose and on_terminal() and not advance
     with progress(total, title, " steps", is_shown, len(history) * run.steps) as bar:
         step = (lambda count: advance(count / total)) if advance else bar.update
-        epochs.fit(run, model, history, place.callbacks_folder, step, after_an_epoch)
+        for stage in stages:
+            model = model if stage is stages[0] else stage.for_training()
+            epochs.fit(stage, model, history, place.callbacks_folder, step, after_an_epoch)
     if not devices.is_chief:
         return model, history
     if problem.fit.is_kept and not is_resumable:
@@ -152,8 +156,8 @@ def _fit(
     if best:
         model.set_weights([variable.numpy() for variable in best])
     served = run.for_serving()
-    if served.base is not model.base:
-        served.base.set_weights(model.base.get_weights())
+    if served.base is not (trained := problem.base_of(settings.seed)):
+        served.base.set_weights(trained.get_weights())
     return served, history
 
 
@@ -186,8 +190,7 @@ def _result(run: Run, served: KCM, history: History) -> Json:
     result |= {name: getattr(run.settings, name) for name in ("rule", "model", "epochs", "seed")}
     for name, split in problem.examples.held_out.items():
         if run.task and problem.examples.dataset and problem.fit.is_kept:
-            batches = problem.batches(name, problem.evaluation_batch, None)
-            classes = run.task.classes(served.predict(batches, verbose=0))
+            classes = run.task.classes(fine_tuning.stages(run)[-1].outputs(served, name))
             result[f"{name}_accuracy"] = float(np.mean(classes == getattr(split, "y", None)))
         result[f"{name}_examples"] = problem.examples.rows(name)
     for name in ("train_seconds", "seconds"):

@@ -12,12 +12,22 @@ import tensorflow as tf
 
 from keras_kcm._core.errors import UsageError
 from keras_kcm._version import __version__
-from keras_kcm.cli import attack, certify, compare, export, messages, report, reproduce, train
+from keras_kcm.cli import (
+    attack,
+    certify,
+    compare,
+    export,
+    messages,
+    predict,
+    report,
+    reproduce,
+    train,
+)
 from keras_kcm.cli.parsing import Parser
 
 __all__ = ["main"]
 
-COMMANDS = (train, compare, attack, certify, export, reproduce, report)
+COMMANDS = (train, predict, compare, attack, certify, export, reproduce, report)
 
 
 def parser() -> Parser:
@@ -47,6 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("keras-kcm: interrupted. Training resumes with the same command.", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (UsageError, OSError, MemoryError, tf.errors.ResourceExhaustedError) as error:
         if os.environ.get("KERAS_KCM_DEBUG"):
             raise

@@ -8,7 +8,7 @@ from keras_kcm._compare.outcomes import CRITERIA
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.store import Store
 from keras_kcm._runs.folder.run_folder import stored_runs
-from keras_kcm._runs.settings import DEFAULTS
+from keras_kcm._runs.settings import DEFAULTS, FROM_PYTHON
 from keras_kcm.cli import parsing, training
 from keras_kcm.cli.report import publish
 from keras_kcm.robustness import corruptions
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
         given[name] = [value for part in given[name] for value in part]
     given, out = study.checked(given), training.out(args, "compare")
     stored = study.stored_options(out, given, args.overwrite)
-    if stored.get("model") == "your own":
+    if stored.get("model") == FROM_PYTHON:
         raise UsageError(f"{out} holds a comparison from `kcm.compare`. Choose another `out`.")
     earlier, options = stored_runs(out) if stored else [], study.merged(stored, given)
     problem = training.prepare(args, options, earlier[0].record() if earlier else {})

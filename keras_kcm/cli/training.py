@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import keras
@@ -13,16 +13,20 @@ from keras_kcm._core.files import Json
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.progress import say
 from keras_kcm._data import sources
-from keras_kcm._runs import devices, settings
+from keras_kcm._data.dataset import Dataset
+from keras_kcm._runs import devices, fine_tuning, presets, pretrained, settings
 from keras_kcm._runs.devices import Devices
 from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
+from keras_kcm._runs.presets import Preset
 from keras_kcm._runs.problem import Problem
 from keras_kcm._runs.settings import DEFAULTS, MODELS, OPTIONS
 from keras_kcm.cli import messages
 from keras_kcm.cli.parsing import Group, Parser, out_folder
 from keras_kcm.layers._network.inputs import declared_inputs
 from keras_kcm.layers._network.preprocessor import has_preprocessor
+
+_FEW_IMAGES = 10_000
 
 
 def add_options(
@@ -77,37 +81,76 @@ def choose_devices(args: argparse.Namespace, stored: Options) -> Devices:
 def prepare(args: argparse.Namespace, options: Options, record: Json) -> Problem:
     """Says what it found. `record` is that of a run that is being resumed, or empty."""
     place = choose_devices(args, record.get("devices", {}).get("options", {}))
-    # A model that goes on from a run has that run's order of classes.
-    earlier = RunFolder.around(Path(options.get("model", "")))
-    known = record or (earlier.record() if earlier and options.get("keep_weights", True) else {})
-    data = settings.load_data(options, known.get("data"))
+    model = options.get("model", MODELS[0])
+    preset = Preset.named(model) if settings.is_a_preset(model) else None
+    like: Json = {"example_shape": (preset.size, preset.size, 3)} if preset else {}
+    earlier = RunFolder.around(Path(model))
+    if earlier and options.get("keep_weights", True):  # It has that run's order of classes.
+        like = earlier.record()["data"]
+    data = settings.load_data(options, record.get("data"), like)
     for line in data.describe():
         say(line, place.is_chief)
     say(place.describe())
-    is_own = options.get("model", MODELS[0]) not in MODELS
-    may_differ = len(data.example_shape) == 3 and not data.mirrors and "flip" not in options
-    if may_differ and options.get("views"):
-        say("--views mirrors images. Leave it out if a mirror changes a class.", place.is_chief)
-    elif may_differ and not is_own and data.example_shape[2] == 3:
-        say("Images are not mirrored. If a mirror keeps their class, --flip helps.", place.is_chief)
-    problem = Problem.of(options, data, place)
+    for line in _advice(options, data):
+        say(line, place.is_chief)
+    problem = Problem.of(options, data, place, preset)
+    if preset:
+        say(_what_trains(problem, preset), place.is_chief)
+    is_own = problem.is_own
     if is_own and len(data.example_shape) == 3:
         _require_known_pixels(problem.serving_base, bool(options.get("pixel_max") or earlier))
         say(f"The model gets pixels from 0 to {problem.settings.pixel_max}; --pixel-max sets that.")
     if is_own:
-        base = problem.serving_base
-        trains = sum(math.prod(weight.shape) for weight in base.trainable_weights)
+        base, trains = problem.serving_base, _num_trainable(problem.serving_base)
         origin = "the file's values" if problem.settings.keep_weights else "fresh values"
         say(f"{trains:,} of the model's {base.count_params():,} weights train, from {origin}.")
     return problem
+
+
+def _advice(options: Options, data: Dataset) -> Iterator[str]:
+    if len(data.example_shape) != 3:
+        return
+    is_from_scratch = options.get("model", MODELS[0]) in MODELS
+    may_differ = not data.mirrors and "flip" not in options
+    if may_differ and options.get("views"):
+        yield "--views mirrors images. Leave it out if a mirror changes a class."
+    elif may_differ and is_from_scratch and data.example_shape[2] == 3:
+        yield "Images are not mirrored. If a mirror keeps their class, --flip helps."
+    if (
+        is_from_scratch
+        and len(data.train) < _FEW_IMAGES
+        and Path(options.get("data", "digits")).is_dir()
+    ):
+        yield (
+            "This trains from scratch. On so few photographs a pretrained model is usually far "
+            "more accurate: add --model hf://facebook/dinov2-small."
+        )
+
+
+def _what_trains(problem: Problem, preset: Preset) -> str:
+    full, base = problem.settings, problem.start.base
+    line = (
+        f"The backbone sees images of {full.image_size or preset.size} pixels a side. "
+        f"{base.get_layer(pretrained.LOGITS).count_params():,} of the model's "
+        f"{base.count_params():,} weights train, at a rate of {full.learning_rate:g}"
+    )
+    if not full.unfreeze_epochs:
+        return f"{line}."
+    rate = full.learning_rate * fine_tuning.LOWER_RATE
+    return f"{line}; after epoch {full.epochs}, {_num_trainable(base):,} train at {rate:g}."
+
+
+def _num_trainable(model: keras.Model) -> int:
+    return sum(math.prod(weight.shape) for weight in model.trainable_weights)
 
 
 def say_kept(stored: Options, given: Options, problem: Problem) -> None:
     """Names the stored values that were not given, and are not the defaults for this data."""
     data, rows = problem.examples.dataset, problem.examples.rows("train")
     assert data
-    defaults = vars(settings.resolve({}, data.example_shape, rows, data.mirrors))
-    defaults["keep_weights"] = problem.is_own
+    named = {"model": problem.settings.model} if problem.preset else {}
+    defaults = vars(settings.resolve(named, data.example_shape, rows, data.mirrors))
+    defaults |= {"model": None} if problem.preset else {"keep_weights": problem.is_own}
     if "noise" in given:
         defaults["noise_units"] = "pixels"
     kept = [
@@ -145,9 +188,16 @@ def _several(kind: type) -> Callable[[str], list[object]]:
 
 
 def _model(text: str) -> str:
-    if text.lower().endswith(".keras"):
+    scheme, is_remote, name = text.partition("://")
+    if is_remote:
+        return f"{scheme.lower()}://{name.rstrip('/')}"
+    if text.lower() in MODELS:
+        return text.lower()
+    if text.lower().endswith(".keras") or Path(text).expanduser().is_dir():
         return str(Path(text).expanduser().absolute())
-    if text.lower() not in MODELS:
-        names = ", ".join(MODELS)
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a .keras file nor one of {names}")
+    if not presets.is_built_in(text.lower()):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither a .keras file nor one of {', '.join(MODELS)}. A pretrained "
+            "backbone is hf://OWNER/NAME, a folder or a KerasHub preset, and needs the hub extra"
+        )
     return text.lower()
