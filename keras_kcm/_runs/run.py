@@ -109,6 +109,7 @@ class Run:
         snapshot, traced = known.get(id(model), (None, None))
         if snapshot:
             snapshot.restore()
+            self._reseed(model)
         # A callback may have compiled it again, as after unfreezing a layer.
         if not snapshot or model.train_function is not traced:
             if problem.fit.is_compiled:
@@ -120,7 +121,8 @@ class Run:
             else:
                 assert self.task
                 recipe.compile_for_training(model, schedule, self.task, self.steps)
-                owners = [model.mixup, model.optimizer]
+                # The optimiser itself lists the weights too, which are not to be put back.
+                owners = [model.mixup, *model.optimizer.variables]
             model.make_train_function()
             known[id(model)] = Snapshot(owners), model.train_function
         return model
@@ -157,8 +159,10 @@ class Run:
                 if not model.built:  # Its base declares no input.
                     model(self.problem.probe[0])
             known[key] = model
-        model = known[key]
-        reseed(model.smoothed, full.seed)
+        self._reseed(known[key])
+        return known[key]
+
+    def _reseed(self, model: KCM) -> None:
+        reseed(model.smoothed, self.settings.seed)
         if model.mixup:
-            reseed(model.mixup, full.seed + 1)
-        return model
+            reseed(model.mixup, self.settings.seed + 1)

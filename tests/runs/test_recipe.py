@@ -11,6 +11,7 @@ from keras_kcm._runs import recipe
 from keras_kcm._runs.optimizers.muon import Muon
 from keras_kcm._runs.optimizers.torch_sgd import TorchSGD
 from keras_kcm._runs.settings import resolve
+from tests.commands import read, run
 from tests.helpers import by_the_recipe
 
 
@@ -130,3 +131,13 @@ def test_the_line_of_python_takes_the_offsets_of_its_run(tmp_path):
     exec(python_line(trained), scope)
     scope["model"].load_weights(tmp_path / "model.weights.h5")
     np.testing.assert_array_equal(scope["model"](np.ones((1, 2))), trained(np.ones((1, 2))))
+
+
+def test_a_later_seed_of_a_comparison_is_the_run_of_that_seed(tmp_path):
+    """Seeds share a trace, but neither their first weights nor their Mixup's draws."""
+    common = ["--data", "moons", "--epochs", 1, "--alpha", 1, "--validation", 0.2]
+    searched = ["--noise", 0, "--seeds", 2, "--corruptions", "--epsilon", 0]
+    assert run("compare", *common, *searched, "--out", tmp_path) == 0
+    assert run("train", *common, "--rule", "mixup", "--seed", 1, "--out", tmp_path / "alone") == 0
+    found, alone = (read(tmp_path / f / "history.json") for f in ("mixup-alpha1/seed-1", "alone"))
+    assert found[0]["loss"] == pytest.approx(alone[0]["loss"], 1e-6)
