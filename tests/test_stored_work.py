@@ -159,6 +159,9 @@ def test_under_another_keras_an_own_model_is_known_by_its_stored_loss(
         patch.setattr(keras.layers.Flatten, "call", lambda _, x: keras.ops.reshape(-x, (-1, 64)))
         assert run(*command) == 1
     assert "no longer the one" in capsys.readouterr().err
+    (out / "result.json").unlink()
+    (out / "checkpoint.npz").write_bytes(b"cut short")
+    assert run(*command) == 1 and "checkpoint.npz is damaged" in capsys.readouterr().err
 
 
 def by_command(out):

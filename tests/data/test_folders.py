@@ -262,6 +262,8 @@ def test_a_tiff_of_several_pages_is_refused_unless_a_run_has_read_it(tmp_path):
     with pytest.raises(ValueError, match=r"3\.tif has several pages"):
         sources.load(two_classes(tmp_path, save))
     assert len(sources.load(str(tmp_path), stored={"class_names": ["a", "b"]}).train) == 8
+    with pytest.raises(ValueError, match="several pages"):  # A new run, from that run's model.
+        sources.load(str(tmp_path), like={"class_names": ["a", "b"]})
 
 
 @pytest.mark.parametrize("bright", [(0, 0), slice(None)], ids=["a pixel", "an image"])
