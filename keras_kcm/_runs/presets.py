@@ -107,17 +107,16 @@ def _fetched(name: str, file: str) -> Path | None:
     client, errors = map(_imported, ("huggingface_hub", "huggingface_hub.errors"))
     try:
         return Path(client.hf_hub_download(name.removeprefix(HUGGING_FACE), file))
-    except errors.LocalEntryNotFoundError as error:
-        if getattr(getattr(error.__cause__, "response", None), "status_code", 500) >= 500:
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        is_answer = response is not None and 400 <= response.status_code < 429
+        if file != "config.json" and is_answer:
+            return None
+        if not (is_answer or isinstance(error, errors.HFValidationError)):
             raise UsageError(
                 f"Hugging Face cannot be reached, and {name} has not been downloaded before. Check "
                 "the connection, or give a folder that holds the model."
             ) from error
-    except errors.EntryNotFoundError:
-        if file != "config.json":
-            return None
-    except (errors.HfHubHTTPError, errors.HFValidationError):
-        pass
     raise UsageError(
         f"Hugging Face has no model {name} that you may read. Check the name, which is "
         "hf://OWNER/NAME. For a private or gated model, set HF_TOKEN."

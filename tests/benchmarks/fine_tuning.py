@@ -140,11 +140,11 @@ def sentences(args):
     task.preprocessor.sequence_length = 32
     data = compiled(task, 1e-4, 3, 1000), *read("train", 1000), *read("test")
     options = {"validation": read("dev", 400), "epochs": 3, "at": "embeddings_layer_norm"}
-    for name, more in (("noise", {"noise": [0.05, 0.2], "alpha": 0}), ("mixup", {"noise": 0})):
-        found = compared(f"sentences/{name}", *data, **{"alpha": ALPHAS} | options | more)
-        chosen = best(found, found.rows[1:])
-        for row in found.rows:
-            show(f"sentences, {row['label']}{', chosen' * (row is chosen)}", found, row, found.erm)
+    candidates = [0.05, 0.2, *map(kcm.layers.Mixup, ALPHAS)]
+    found = compared("text", *data, noise=candidates, alpha=0, **options)
+    chosen = best(found, found.rows[1:3]), best(found, found.rows[3:])
+    for row in found.rows:
+        show(f"sentences, {row['label']}{', chosen' * (row in chosen)}", found, row, found.erm)
 
 
 def command(*words):
@@ -182,13 +182,9 @@ def noisy(args):
 
 
 def certified(args):
-    for name, more in ("frozen", []), ("tuned", ["--unfreeze-epochs", 6]):
-        out, model = OUT / f"certified-{name}", ["--model", RESNET, "--image-size", SIZE]
-        command("train", "--data", args.photos, *model, "--noise", 0.25, *more, "--out", out)
-        if not (out / "certificates.json").exists():
-            command("certify", out, "--examples", 100, "--num-samples", 500)
-        found = json.loads((out / "certificates.json").read_text())
-        print(f"RESULT {name}: {found['certified_accuracy']}, up to {found['largest_radius']:.2f}")
+    out, model = OUT / "certified", ["--model", RESNET, "--image-size", SIZE, "--noise", 0.25]
+    command("train", "--data", args.photos, *model, "--unfreeze-epochs", 6, "--out", out)
+    command("certify", out, "--examples", 100, "--num-samples", 500)
 
 
 PARTS = {

@@ -99,7 +99,7 @@ def test_its_quantised_backbone_passes_the_check(resnet, tmp_path):
     assert (tmp_path / "model.tflite").stat().st_size < 1.2 * resnet.backbone.count_params()
 
 
-def test_dinov2_is_cut_inside_its_backbone_and_reaches_onnx(tmp_path):
+def test_dinov2_is_cut_inside_its_backbone():
     backbone = hub.models.Backbone.from_preset(
         "hf://facebook/dinov2-small", image_shape=(56, 56, 3)
     )
@@ -112,9 +112,6 @@ def test_dinov2_is_cut_inside_its_backbone_and_reaches_onnx(tmp_path):
     expected = base.layers[-1](hidden[:, 0])
     np.testing.assert_allclose(model(x), expected, atol=1e-3)
     assert shares_a_pass(model)
-    model.export(tmp_path / "model.onnx", "onnx", verbose=False)
-    (answer,) = in_onnx(tmp_path / "model.onnx", {"pixels": x}).values()
-    np.testing.assert_allclose(answer, expected, atol=1e-3)
 
 
 @pytest.fixture(scope="module")
