@@ -28,8 +28,10 @@ def page(numbers: Numbers) -> Page:
     names = ["train"] * found.is_trained + ["validation", "test"]
     splits = [name for name in names if f"{name}_examples" in data]
     sizes = ", ".join(f"{data[f'{name}_examples']:,} {name}" for name in splits)
+    epochs, more = f"{settings['epochs']} epochs", settings.get("unfreeze_epochs")
+    epochs += f" frozen and {more} unfrozen" * bool(more)
     result.text(
-        f"Model: {model}. Data: {source}, with {sizes} examples. {settings['epochs']} epochs, "
+        f"Model: {model}. Data: {source}, with {sizes} examples. {epochs}, "
         f"{len(numbers['seeds'])} seed(s)."
     )
     result.heading("Verdict")

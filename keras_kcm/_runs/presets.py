@@ -4,6 +4,9 @@ import contextlib
 import dataclasses
 import importlib
 import json
+import re
+import textwrap
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,8 @@ from keras_kcm._core.files import Json
 from keras_kcm._core.progress import say
 
 HUGGING_FACE = "hf://"
-INSTALL = 'Install KerasHub with `pip install ".[hub]"` in a checkout of keras-kcm.'
+_CONVERTER = "image_converter.json"
+_INSTALL = 'Install KerasHub with `pip install ".[hub]"` in a checkout of keras-kcm.'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +45,16 @@ class Preset:
             say(f"Reading {name}. What {cache} lacks of it is downloaded from Hugging Face.")
         # KerasHub reads most models of the transformers library without their preprocessing.
         with _explained(name):
-            if "model_type" in (_config(name, "config.json") or {}):
+            config = _config(name, "config.json")
+            if config is None and Path(name).is_dir():
+                raise UsageError(
+                    f"{name} has no config.json, and so is no preset's folder. To go on from a "
+                    "run, give its model.keras."
+                )
+            if config and "model_type" in config:
                 found = _of_transformers(_config(name, "preprocessor_config.json") or {})
+            elif config and "registered_name" in config and not _config(name, _CONVERTER):
+                found = None
             else:
                 found = _of_a_converter(hub.layers.ImageConverter.from_preset(name))
         if found is None:
@@ -57,10 +69,21 @@ class Preset:
         """With its pretrained weights, for images of that side."""
         load = _imported("keras_hub").models.Backbone.from_preset
         remedy = f" It was made for {self.size} pixels: leave `image_size` out."
-        with _explained(self.name, remedy * (size != self.size)), _listing_downloads(self.name):
+        remedy *= size != self.size
+        with _explained(self.name, remedy), _listing_downloads(self.name):
             backbone = load(self.name, image_shape=(size, size, 3))
-        if len(backbone.inputs) != 1:
-            raise UsageError(f"{self.name} takes more than an image. Name an image backbone.")
+        backbone = getattr(backbone, "vision_encoder", backbone)  # Of a model such as CLIP.
+        shapes = [x.shape[1:] for x in backbone.inputs]
+        if shapes not in ([(size, size, 3)], [(None, None, 3)]):
+            raise UsageError(
+                f"{self.name} takes inputs of shapes {shapes}, and not one image of {size} pixels "
+                f"a side.{remedy or ' Name an image backbone.'}"
+            )
+        if remedy and size % (patch := int(np.max(getattr(backbone, "patch_size", 1)))):
+            raise UsageError(
+                f"{self.name} reads patches of {patch} pixels, and would miss the edges of an "
+                f"image of {size}. Give a multiple, such as `image_size={size + -size % patch}`."
+            )
         return backbone
 
 
@@ -70,11 +93,18 @@ def is_built_in(name: str) -> bool:
     return False
 
 
+def require_for(file: Path) -> None:
+    """Raises if that `.keras` file holds layers of KerasHub's, and KerasHub is missing."""
+    config = zipfile.Path(file, "config.json")
+    if config.exists() and b'"module": "keras_hub' in config.read_bytes():
+        _imported("keras_hub")
+
+
 def _imported(package: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise UsageError(f"A pretrained model needs {package} ({error}). {INSTALL}") from None
+        raise UsageError(f"A pretrained model needs {package} ({error}). {_INSTALL}") from None
 
 
 def _of_a_converter(converter: Any) -> tuple[int, Any, Any] | None:
@@ -104,19 +134,22 @@ def _config(name: str, file: str) -> Json | None:
 
 def _fetched(name: str, file: str) -> Path | None:
     """KerasHub reports a wrong name and a lost connection alike, as a missing file."""
-    client, errors = map(_imported, ("huggingface_hub", "huggingface_hub.errors"))
+    client, repository = _imported("huggingface_hub"), name.removeprefix(HUGGING_FACE)
     try:
-        return Path(client.hf_hub_download(name.removeprefix(HUGGING_FACE), file))
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        is_answer = response is not None and 400 <= response.status_code < 429
-        if file != "config.json" and is_answer:
-            return None
-        if not (is_answer or isinstance(error, errors.HFValidationError)):
+        if not isinstance(client.try_to_load_from_cache(repository, file), str):
+            # This fails at once, where the download would try again for half a minute.
+            client.get_hf_file_metadata(client.hf_hub_url(repository, file))
+        return Path(client.hf_hub_download(repository, file))
+    except _imported("huggingface_hub.errors").HFValidationError:
+        pass
+    except Exception as error:  # Its HTTP library has errors of its own.
+        if not 400 <= getattr(getattr(error, "response", None), "status_code", 0) < 429:
             raise UsageError(
-                f"Hugging Face cannot be reached, and {name} has not been downloaded before. Check "
-                "the connection, or give a folder that holds the model."
+                f"Hugging Face cannot be reached ({type(error).__name__}), and {name} has not been "
+                "downloaded before. Check the connection, or give a folder that holds the model."
             ) from error
+        if file != "config.json":
+            return None
     raise UsageError(
         f"Hugging Face has no model {name} that you may read. Check the name, which is "
         "hf://OWNER/NAME. For a private or gated model, set HF_TOKEN."
@@ -140,7 +173,8 @@ def _explained(name: str, remedy: str = "") -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:  # KerasHub, its converters and three clients run here.
+        reason = textwrap.shorten(re.sub(r"\x1b\[\d+m|`", "", str(error)), 200)
         raise UsageError(
-            f"KerasHub cannot load {name} as an image backbone ({type(error).__name__}: "
-            f"{str(error)[:200]}).{remedy or ' Check the name, and the connection or the folder.'}"
+            f"KerasHub cannot load {name} as a backbone for square images ({type(error).__name__}: "
+            f"{reason}).{remedy or ' Check the name, and the connection or the folder.'}"
         ) from error

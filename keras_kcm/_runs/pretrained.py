@@ -9,7 +9,7 @@ from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._runs.presets import Preset
 from keras_kcm.layers._network.inputs import is_keras
 
-FEATURES, LOGITS = "features", "logits"
+NAME, FEATURES, LOGITS = "pretrained_classifier", "features", "logits"
 
 
 def classifier(
@@ -27,7 +27,7 @@ def classifier(
         )
     size = size or preset.size
     backbone = preset.backbone(size)
-    _hold_still(backbone)
+    hold_still(backbone)
     x = image = keras.Input(example_shape, name="image")
     if example_shape[:2] != (size, size):
         x = keras.layers.Resizing(size, size, name="resizing")(x)
@@ -37,7 +37,7 @@ def classifier(
     x = _pooled(backbone(keras.tree.pack_sequence_as(backbone.input, [x])))
     x = keras.layers.LayerNormalization(epsilon=1e-12, center=False, scale=False, name=FEATURES)(x)
     logits = keras.layers.Dense(classes, kernel_initializer="zeros", name=LOGITS)(x)
-    return keras.Model(image, logits, name="classifier")
+    return keras.Model(image, logits, name=NAME)
 
 
 def _pooled(outputs: object) -> keras.KerasTensor:
@@ -51,13 +51,13 @@ def _pooled(outputs: object) -> keras.KerasTensor:
     return x
 
 
-def _hold_still(backbone: keras.Model) -> None:
-    """Freezes what fine-tuning must not move.
+def hold_still(model: keras.Model) -> None:
+    """Freezes what fine-tuning must not move. A saved backbone forgets that.
 
     Small batches of new images would overwrite BatchNormalization's statistics. And a layer that
     loads itself may not get back what it saved: DINOv2 resamples its position embeddings.
     """
-    for layer in all_layers(backbone):
+    for layer in all_layers(model):
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.trainable = False
         elif not is_keras(layer) and "load_own_variables" in vars(type(layer)):

@@ -12,7 +12,7 @@ from keras_kcm._adapters.unwrap import base_and_noise
 from keras_kcm._core.errors import refusals
 from keras_kcm._core.moments import Moments
 from keras_kcm._core.types import Tensors
-from keras_kcm._runs import start
+from keras_kcm._runs import pretrained, start
 from keras_kcm._runs.optimizers.muon import Muon
 from keras_kcm._runs.optimizers.torch_sgd import TorchSGD
 from keras_kcm._runs.options import Options
@@ -85,6 +85,8 @@ def check_smoothing(settings: Settings) -> None:
 def own_network(settings: Settings, example_shape: tuple[int, ...]) -> keras.Model:
     """That in the user's file, as a model of the examples that the commands read."""
     model = base_and_noise(start.load(Path(settings.model), compile=False))[0]
+    if model.name == pretrained.NAME:
+        pretrained.hold_still(model)
     if settings.pixel_max != "255":
         return model
     pixels = keras.Input(example_shape, name="image")

@@ -16,6 +16,7 @@ MODELS = ("small", "quick", "resnet10", "resnet18", "resnet34", "cat_dog", "mlp"
 FROM_PYTHON = "your own"  # In place of a name, for a model that `kcm.compare` was given.
 UNITS = ("pixels", "normalised")
 MAX_SEED = 2**30
+HEAD_RATE = 0.002  # On a pretrained backbone.
 DATA, TRAINING = "data", "training"
 SMOOTHING, MIXING = "smoothing, for the rules with KCM", "mixing, for the rules with Mixup"
 # The recipe of `model=quick`, chosen on validation images of CIFAR-10.
@@ -276,6 +277,8 @@ def is_a_preset(model: str | None) -> bool:
 def load_data(options: Options, stored: Json | None = None, like: Json | None = None) -> Dataset:
     """`stored` and `like` are the "data" of a run's record, as `sources.load` takes them."""
     reading: Options = {name: options.get(name) for name in (*READING[1:], "image_size")}
+    if is_a_preset(options.get("model")):  # That is the backbone's, and arrays keep their own.
+        reading["image_size"] = None
     reading["copies_together"] = options.get("copies_together", True)
     source = options.get("data") or DEFAULTS["data"]
     return sources.load(source, stored=stored, like=like, **reading)
@@ -343,7 +346,7 @@ def resolve(
         "rule": default_rule(options),
         "epochs": 10 if images else 100,
         "batch_size": 32 if rows < 2000 else 256 if recipe else 128,
-        "learning_rate": 0.002 if is_preset else rate,
+        "learning_rate": HEAD_RATE if is_preset else rate,
         "weight_decay": 1e-4 if sgd else 0.05 if images and optimizer != "adam" else 0.0,
         "pad": min(example_shape[:2]) // (16 if is_small else 8) if augment else 0,
         "flip": given["views"] or ((augment or is_preset) and mirrors),

@@ -21,6 +21,7 @@ from keras_kcm._adapters.unwrap import base_and_noise
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.keras_internals import ThrowawayScope, all_layers
 from keras_kcm._core.types import Tensors
+from keras_kcm._runs import presets
 from keras_kcm._runs.snapshot import Snapshot, values_of
 from keras_kcm.layers._network.inputs import conform, declared_inputs, require_layer
 from keras_kcm.layers._network.network import Network
@@ -218,6 +219,7 @@ def load(path: Path, compile: bool) -> keras.Model:
         raise UsageError(
             f"{path} is missing or is not a whole .keras file. Save it with model.save."
         )
+    presets.require_for(path)
     try:
         return keras.saving.load_model(path, compile=compile)
     except (KeyError, TypeError, ValueError) as error:

@@ -32,6 +32,7 @@ def explain(error: BaseException, names: Collection[str]) -> str:
         name, value = match.groups()
         if name not in names and name not in OPTIONS:
             return match[0]
+        value = value and value.strip('"').replace("tf_saved_model", "saved-model")
         if value == "False":
             return as_typed(name, False)
         return flag(name) if value in (None, "True") else f"{flag(name)} {value}"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import keras
 
+from keras_kcm._adapters.unwrap import base_and_noise
 from keras_kcm._core import arguments
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
@@ -14,7 +15,7 @@ from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.progress import say
 from keras_kcm._data import sources
 from keras_kcm._data.dataset import Dataset
-from keras_kcm._runs import devices, fine_tuning, presets, pretrained, settings
+from keras_kcm._runs import devices, fine_tuning, presets, pretrained, settings, start
 from keras_kcm._runs.devices import Devices
 from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
@@ -83,10 +84,13 @@ def prepare(args: argparse.Namespace, options: Options, record: Json) -> Problem
     place = choose_devices(args, record.get("devices", {}).get("options", {}))
     model = options.get("model", MODELS[0])
     preset = Preset.named(model) if settings.is_a_preset(model) else None
-    like: Json = {"example_shape": (preset.size, preset.size, 3)} if preset else {}
+    size = options.get("image_size") or (preset and preset.size)
+    like: Json = {"example_shape": (size, size, 3)} if preset else {}
     earlier = RunFolder.around(Path(model))
     if earlier and options.get("keep_weights", True):  # It has that run's order of classes.
         like = earlier.record()["data"]
+        if base_and_noise(start.load(Path(model), compile=False))[0].name == pretrained.NAME:
+            options = {"learning_rate": settings.HEAD_RATE * fine_tuning.LOWER_RATE} | options
     data = settings.load_data(options, record.get("data"), like)
     for line in data.describe():
         say(line, place.is_chief)
@@ -104,6 +108,7 @@ def prepare(args: argparse.Namespace, options: Options, record: Json) -> Problem
         base, trains = problem.serving_base, _num_trainable(problem.serving_base)
         origin = "the file's values" if problem.settings.keep_weights else "fresh values"
         say(f"{trains:,} of the model's {base.count_params():,} weights train, from {origin}.")
+        say(f"The learning rate is {problem.settings.learning_rate:g}; --learning-rate sets that.")
     return problem
 
 

@@ -115,8 +115,10 @@ def photographs(args, is_frozen):
     rows = [[pilots[h].rows[index] for h in NOISES] for index in (0, 1)]
     scales = [NOISES[some.index(best(pilots[NOISES[0]], some))] for some in rows]
     alphas = {}
-    for place in None, at:
-        pilot = run(f"choose-mixup-{place}", alpha=ALPHAS, at=place, corruptions=[])
+    for place, frozen in (None, None), (at, "features"):  # The frozen model chooses for both.
+        name = f"../frozen/choose-mixup-{frozen}"
+        assert is_frozen or (OUT / regime / name).exists(), "Run the part `frozen` first."
+        pilot = run(name, alpha=ALPHAS, at=place, corruptions=[])
         alphas[place] = best(pilot, pilot.rows[1:])["alpha"]
 
     found = run("input", is_final=True, alpha=alphas[None], inference_noise=[VIEWS])
@@ -140,11 +142,15 @@ def sentences(args):
     task.preprocessor.sequence_length = 32
     data = compiled(task, 1e-4, 3, 1000), *read("train", 1000), *read("test")
     options = {"validation": read("dev", 400), "epochs": 3, "at": "embeddings_layer_norm"}
+    options |= {"alpha": 0, "out": OUT / "text", "resume": True}
     candidates = [0.05, 0.2, *map(kcm.layers.Mixup, ALPHAS)]
-    found = compared("text", *data, noise=candidates, alpha=0, **options)
-    chosen = best(found, found.rows[1:3]), best(found, found.rows[3:])
+    kcm.compare(*data, noise=candidates, seeds=1, **options)
+    pilot = Outcomes(read_numbers(OUT / "text"))
+    chosen = (pilot.rows.index(best(pilot, rows)) for rows in (pilot.rows[1:3], pilot.rows[3:]))
+    kcm.compare(*data, noise=[candidates[index - 1] for index in chosen], seeds=3, **options)
+    found = Outcomes(read_numbers(OUT / "text"))
     for row in found.rows:
-        show(f"sentences, {row['label']}{', chosen' * (row in chosen)}", found, row, found.erm)
+        show(f"sentences, {row['label']}", found, row, found.erm)
 
 
 def command(*words):
@@ -176,7 +182,7 @@ def noisy(args):
     x = test.inputs() + np.random.default_rng(0).normal(0, 0.25, test.x.shape).astype("float32")
     served = keras.saving.load_model(out / "model.keras")
     plain = keras.saving.load_model(OUT / "dinov2-None/model.keras").base
-    for title, model in ("the run", served), ("its base", served.base), ("without noise", plain):
+    for title, model in ("trained with noise", served), ("trained without", plain):
         accuracy = np.mean(model.predict(x, verbose=0).argmax(1) == test.y)
         print(f"RESULT on noisy photographs, {title}: {accuracy:.1%}", flush=True)
 
@@ -184,7 +190,7 @@ def noisy(args):
 def certified(args):
     out, model = OUT / "certified", ["--model", RESNET, "--image-size", SIZE, "--noise", 0.25]
     command("train", "--data", args.photos, *model, "--unfreeze-epochs", 6, "--out", out)
-    command("certify", out, "--examples", 100, "--num-samples", 500)
+    command("certify", out, "--examples", 100, "--num-samples", 400)
 
 
 PARTS = {

@@ -75,14 +75,26 @@ def test_a_presets_folder_brings_its_preprocessing(tmp_path):
         preset.backbone(32)
 
 
+def test_clip_lends_its_vision_encoder_and_no_edge_is_missed(tmp_path):
+    vision = hub.models.CLIPVisionEncoder(8, 8, 1, 2, 8, image_shape=(16, 16, 3))
+    clip = hub.models.CLIPBackbone(vision, hub.models.CLIPTextEncoder(9, 8, 8, 1, 2, 8), 8)
+    for part in clip, hub.layers.CLIPImageConverter((16, 16), 1 / 255):
+        part.save_to_preset(str(tmp_path))
+    x = np.random.default_rng(0).random((2, 16, 16, 3), np.float32)
+    found = Preset.named(str(tmp_path)).backbone(16)
+    np.testing.assert_allclose(found({"images": x}), vision({"images": x}), atol=1e-5)
+    with pytest.raises(ValueError, match="image_size=42"):
+        Preset.named(DINO).backbone(32)
+
+
 def test_what_is_no_image_backbone_is_refused_before_any_image_is_read(photos, tmp_path, capsys):
     small_vit().save_to_preset(str(tmp_path / "bare"))
     for model, words in {
         "hf://sentence-transformers/all-MiniLM-L6-v2": "does not say how it takes images",
         "hf://no-owner": "has no model",
         "hf://facebook/dinov2-small/and/more": "has no model",
-        tmp_path / "bare": "image_converter.json",
-        photos: "cannot load",
+        tmp_path / "bare": "does not say how it takes images",
+        photos: "no preset's folder",
     }.items():
         assert run("train", "--data", photos, "--model", model, "--out", tmp_path / "run") == 1
         output = capsys.readouterr()

@@ -1,6 +1,8 @@
 """Runs on a stand-in for a pretrained backbone. `tests/hub` has the real ones."""
 
+import json
 import sys
+import zipfile
 
 import keras
 import numpy as np
@@ -60,7 +62,7 @@ def loss_of(logits, y):
 
 
 def assert_same_weights(first, second, tolerance=0.0):
-    for a, b in zip(*(run.load_model().base.get_weights() for run in (first, second)), strict=True):
+    for a, b in zip(*(one.load_model().base.get_weights() for one in (first, second)), strict=True):
         np.testing.assert_allclose(a, b, atol=tolerance, rtol=0)
 
 
@@ -153,6 +155,18 @@ def test_a_comparison_starts_each_run_from_the_pretrained_weights(train, extract
     assert_same_weights(alone, last, 1e-6)
 
 
+def test_a_further_run_fine_tunes_gently(train, photos, tmp_path):
+    first, out = train("first"), tmp_path / "second"
+    command = ["--data", photos, "--model", first.model_file, "--rule", "erm", "--epochs", 1]
+    model = first.load_model()
+    model.get_layer("backbone").layers[2].trainable = True  # As KerasHub's come back.
+    first.finish(model, [first.model_file], first.history(), first.result())
+    assert run("train", *command, "--out", out) == 0
+    pairs = zip(model.base.weights, RunFolder(out).load_model().base.weights, strict=True)
+    steps = [np.abs(a - b).max() for a, b in pairs]
+    assert steps[2:6] == [0] * 4 and 0 < max(steps) <= 1e-4
+
+
 def test_other_weights_under_the_same_name_do_not_resume(train, monkeypatch, capsys):
     assert train("run", "--epochs", 1).finished
     other = stand_in.backbone()
@@ -162,7 +176,7 @@ def test_other_weights_under_the_same_name_do_not_resume(train, monkeypatch, cap
 
 
 def test_small_grayscale_arrays_are_resized_in_the_model(train, tmp_path):
-    folder = train("run", "--data", "digits", "--train-size", 20, "--batch-size", 256)
+    folder = train("run", "--data", "digits", "--train-size", 20, "--image-size", 12)
     x = sources.load("digits").test.inputs(slice(4))
     larger = keras.ops.image.resize(x, (12, 12)).numpy().repeat(3, -1)
     model = folder.load_model()
@@ -189,6 +203,15 @@ def test_a_missing_extra_is_named_before_any_image_is_read(photos, monkeypatch, 
     assert run("train", "--data", photos, "--model", stand_in.NAME) == 1
     output = capsys.readouterr()
     assert '".[hub]"' in output.err and not output.out
+
+
+def test_it_is_also_named_for_a_stored_run(train, photos, monkeypatch, capsys):
+    folder = train("run")
+    with zipfile.ZipFile(folder.model_file, "w") as file:
+        file.writestr("config.json", json.dumps({"module": "keras_hub.src.models.backbone"}))
+    monkeypatch.setitem(sys.modules, "keras_hub", None)
+    for command in ["predict", folder.path, photos], ["train", "--model", folder.model_file]:
+        assert run(*command) == 1 and '".[hub]"' in capsys.readouterr().err
 
 
 def test_a_small_folder_from_scratch_is_told_of_pretrained_models(photos, tmp_path, capsys):

@@ -17,7 +17,7 @@ from keras_kcm._core import digests
 from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.files import Json, foreign, read_json, read_versioned
 from keras_kcm._core.store import Store
-from keras_kcm._runs import identity
+from keras_kcm._runs import identity, presets
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.settings import MODELS, READING, VARIED, as_stored
 from keras_kcm._runs.snapshot import values_of
@@ -224,6 +224,7 @@ class RunFolder(Store):
             raise UsageError(
                 f"{self.model_file} is missing or truncated. Restore it, or train again."
             )
+        presets.require_for(self.model_file)
         digest = digests.of_file(self.model_file)
         model = keras.saving.load_model(self.model_file, compile=False)
         if digest != digests.of_file(self.model_file):
