@@ -9,7 +9,7 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._core.store import Store
 from keras_kcm._runs.folder.run_folder import stored_runs
 from keras_kcm._runs.settings import DEFAULTS, FROM_PYTHON
-from keras_kcm.cli import parsing, training
+from keras_kcm.cli import parsing, preparing, training
 from keras_kcm.cli.report import publish
 from keras_kcm.robustness import corruptions
 
@@ -45,9 +45,9 @@ def run(args: argparse.Namespace) -> None:
     if stored.get("model") == FROM_PYTHON:
         raise UsageError(f"{out} holds a comparison from `kcm.compare`. Choose another `out`.")
     earlier, options = stored_runs(out) if stored else [], study.merged(stored, given)
-    problem = training.prepare(args, options, earlier[0].record() if earlier else {})
+    problem = preparing.prepare(args, options, earlier[0].record() if earlier else {})
     if problem.devices.is_chief:
-        training.say_kept(stored, given, problem)
+        preparing.say_kept(stored, given, problem)
     comparison = search.Search(problem, options, out)
     with Store(out).locked() if problem.devices.is_chief else contextlib.nullcontext():
         if numbers := comparison.carry_out(overwrite=args.overwrite):

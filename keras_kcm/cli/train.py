@@ -11,7 +11,7 @@ from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.run import Run
 from keras_kcm._runs.settings import DEFAULTS, MIXING, OPTIONS, SMOOTHING
-from keras_kcm.cli import messages, parsing, training
+from keras_kcm.cli import messages, parsing, preparing, training
 
 
 def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
@@ -55,12 +55,12 @@ def run(args: argparse.Namespace) -> None:
             return
         record.pop("devices", None)  # It will not train.
     options = settings.checked(stored) | given
-    this = Run(training.prepare(args, options, record))
+    this = Run(preparing.prepare(args, options, record))
     if this.problem.devices.is_chief:
         if stored and not args.overwrite:
             folder.check_resumable(this.identity)
         if stored:
-            training.say_kept(stored, given, this.problem)
+            preparing.say_kept(stored, given, this.problem)
         _say_what_is_unused(given, this.settings)
     if result := trainer.train(this, folder, overwrite=args.overwrite):
         _conclude(folder, result)
