@@ -16,8 +16,6 @@ from keras_kcm._runs import pretrained, recipe
 from keras_kcm._runs.run import Run
 from keras_kcm.models import KCM
 
-LOWER_RATE = 1 / 20  # Of the head's, once the backbone trains too.
-
 
 def stages(run: Run) -> list[Run]:
     """They train one after the other, each up to its `last_epoch`."""
@@ -104,8 +102,10 @@ class _Whole(_Stage):
         return self.settings.all_epochs
 
     def for_training(self) -> KCM:
-        rate, epochs = self.settings.learning_rate * LOWER_RATE, self.settings.unfreeze_epochs
-        settings = dataclasses.replace(self.settings, learning_rate=rate, epochs=epochs)
+        full, share = self.settings, self.problem.rate_share
+        settings = dataclasses.replace(
+            full, learning_rate=full.learning_rate * share, epochs=full.unfreeze_epochs
+        )
         with self.problem.devices.strategy.scope():
             return self._compiled(self.problem.start.base, settings)
 

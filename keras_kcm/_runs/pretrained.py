@@ -3,6 +3,7 @@
 import math
 
 import keras
+import numpy as np
 
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.keras_internals import all_layers
@@ -64,6 +65,17 @@ def hold_still(model: keras.Model) -> None:
             within = {id(weight) for part in all_layers(layer)[1:] for weight in part.weights}
             for weight in layer.weights:
                 weight.trainable &= id(weight) in within
+
+
+def rate_share(model: keras.Model) -> float:
+    """The share of the head's learning rate at which the whole model trains, to one digit.
+
+    Adam moves each weight by about the rate, whatever its size. ResNet-18's kernels are 15 times as
+    large as DINOv2's, and a rate that suits the first wrecks the second.
+    """
+    kernels = (weight.numpy() for weight in model.trainable_weights if weight.ndim > 1)
+    size = np.median([np.sqrt(np.mean(np.square(kernel, dtype=float))) for kernel in kernels])
+    return float(f"{size / 5:.0e}")
 
 
 def extractor(model: keras.Model) -> keras.Model:

@@ -59,6 +59,7 @@ class Problem:
         task: For a model that gives each example one class; otherwise None.
         models: The wrapped models of the candidates in hand, so that each is traced once.
         frozen: The parts of a pretrained network, and the features that it has computed.
+        rate_share: That of the learning rate at which that backbone trains.
         is_verified: Whether the model has scored as a stored run says that it should.
     """
 
@@ -91,6 +92,7 @@ class Problem:
         self.settings = self.resolve({"rule": "erm"})
         self.is_own = self.settings.model not in settings.MODELS and not preset
         self.task = self._task()
+        self.rate_share = pretrained.rate_share(self.start.base) if preset else 1.0
 
     @classmethod
     def of(

@@ -13,7 +13,7 @@ from keras_kcm._core.files import Json
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.progress import say
 from keras_kcm._data.dataset import Dataset
-from keras_kcm._runs import fine_tuning, pretrained, settings, start
+from keras_kcm._runs import pretrained, settings, start
 from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.presets import Preset
@@ -36,8 +36,9 @@ def prepare(args: argparse.Namespace, options: Options, record: Json) -> Problem
     earlier = RunFolder.around(Path(model))
     if earlier and options.get("keep_weights", True):  # It has that run's order of classes.
         like = earlier.record()["data"]
-        if base_and_noise(start.load(Path(model), compile=False))[0].name == pretrained.NAME:
-            options = {"learning_rate": settings.HEAD_RATE * fine_tuning.LOWER_RATE} | options
+        base = base_and_noise(start.load(Path(model), compile=False))[0]
+        if base.name == pretrained.NAME:
+            options = {"learning_rate": settings.HEAD_RATE * pretrained.rate_share(base)} | options
     data = settings.load_data(options, record.get("data"), like)
     for line in data.describe():
         say(line, place.is_chief)
@@ -85,7 +86,7 @@ def _what_trains(problem: Problem, preset: Preset) -> str:
     )
     if not full.unfreeze_epochs:
         return f"{line}."
-    rate = full.learning_rate * fine_tuning.LOWER_RATE
+    rate = full.learning_rate * problem.rate_share
     return f"{line}; after epoch {full.epochs}, {_num_trainable(base):,} train at {rate:g}."
 
 

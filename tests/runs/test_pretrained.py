@@ -10,7 +10,7 @@ import pytest
 from scipy import special
 
 from keras_kcm._data import sources
-from keras_kcm._runs import devices, fine_tuning
+from keras_kcm._runs import devices, fine_tuning, pretrained
 from keras_kcm._runs.folder.run_folder import RunFolder
 from tests import photos as stand_in
 from tests.commands import read, run
@@ -118,7 +118,7 @@ def test_unfreezing_trains_all_but_batch_normalization_and_resumes_exactly(train
         steps = [np.abs(a - b).max() for a, b in zip(old.weights, new.weights, strict=True)]
         is_trained = isinstance(old, keras.layers.Conv2D)
         # Each of six steps of Adam moves a weight by about its rate at most.
-        assert all(0 < step < 6 * 0.05 / 20 if is_trained else step == 0 for step in steps)
+        assert all(0 < step < 6 * 0.05 * 0.5 / 5 if is_trained else step == 0 for step in steps)
     assert [epoch["epoch"] for epoch in whole.history()] == [1, 2, 3, 4]
 
     save = RunFolder.save_checkpoint
@@ -155,6 +155,13 @@ def test_a_comparison_starts_each_run_from_the_pretrained_weights(train, extract
     assert_same_weights(alone, last, 1e-6)
 
 
+@pytest.mark.parametrize(("factor", "share"), [(1, 0.1), (0.03, 0.003)])
+def test_the_backbones_rate_follows_the_size_of_its_weights(factor, share):
+    backbone = stand_in.backbone()  # Its kernels have a standard deviation of 0.5.
+    backbone.set_weights([factor * weight for weight in backbone.get_weights()])
+    assert pretrained.rate_share(backbone) == pytest.approx(share, 0.11)
+
+
 def test_a_further_run_fine_tunes_gently(train, photos, tmp_path):
     first, out = train("first"), tmp_path / "second"
     command = ["--data", photos, "--model", first.model_file, "--rule", "erm", "--epochs", 1]
@@ -164,7 +171,7 @@ def test_a_further_run_fine_tunes_gently(train, photos, tmp_path):
     assert run("train", *command, "--out", out) == 0
     pairs = zip(model.base.weights, RunFolder(out).load_model().base.weights, strict=True)
     steps = [np.abs(a - b).max() for a, b in pairs]
-    assert steps[2:6] == [0] * 4 and 0 < max(steps) <= 1e-4
+    assert steps[2:6] == [0] * 4 and 0 < max(steps) <= 0.002 * 0.5 / 5
 
 
 def test_other_weights_under_the_same_name_do_not_resume(train, monkeypatch, capsys):
