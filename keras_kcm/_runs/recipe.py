@@ -85,7 +85,7 @@ def check_smoothing(settings: Settings) -> None:
 def own_network(settings: Settings, example_shape: tuple[int, ...]) -> keras.Model:
     """That in the user's file, as a model of the examples that the commands read."""
     model = base_and_noise(start.load(Path(settings.model), compile=False))[0]
-    if model.name == pretrained.NAME:
+    if model.name == pretrained.NAME and settings.keep_weights:
         pretrained.hold_still(model)
     if settings.pixel_max != "255":
         return model

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from keras_kcm._core.files import Json
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.progress import say
 from keras_kcm._data.dataset import Dataset
+from keras_kcm._data.listing import canonical
 from keras_kcm._runs import pretrained, settings, start
 from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
@@ -33,13 +35,15 @@ def prepare(args: argparse.Namespace, options: Options, record: Json) -> Problem
     preset = Preset.named(model) if settings.is_a_preset(model) else None
     size = options.get("image_size") or (preset and preset.size)
     like: Json = {"example_shape": (size, size, 3)} if preset else {}
-    earlier = RunFolder.around(Path(model))
-    if earlier and options.get("keep_weights", True):  # It has that run's order of classes.
-        like = earlier.record()["data"]
-        base = base_and_noise(start.load(Path(model), compile=False))[0]
-        if base.name == pretrained.NAME:
-            options = {"learning_rate": settings.HEAD_RATE * pretrained.rate_share(base)} | options
+    earlier, keeps = RunFolder.around(Path(model)), options.get("keep_weights", True)
+    if earlier:  # It has that run's image size, and with its weights its order of classes.
+        like = {k: v for k, v in earlier.record()["data"].items() if keeps or k != "class_names"}
+    share = _rate_share(Path(model)) if keeps and not (preset or model in MODELS) else None
+    if share:
+        options = {"learning_rate": settings.HEAD_RATE * share} | options
     data = settings.load_data(options, record.get("data"), like)
+    if "class_names" in like and not record:
+        _require_its_classes(like["class_names"], data.class_names, every=bool(share))
     for line in data.describe():
         say(line, place.is_chief)
     say(place.describe())
@@ -58,6 +62,24 @@ def prepare(args: argparse.Namespace, options: Options, record: Json) -> Problem
         say(f"{trains:,} of the model's {base.count_params():,} weights train, from {origin}.")
         say(f"The learning rate is {problem.settings.learning_rate:g}; --learning-rate sets that.")
     return problem
+
+
+def _rate_share(file: Path) -> float | None:
+    """None unless a run on a pretrained backbone saved that model."""
+    base = base_and_noise(start.load(file, compile=False))[0]
+    return pretrained.rate_share(base) if base.name == pretrained.NAME else None
+
+
+def _require_its_classes(before: list[str], now: list[str], every: bool) -> None:
+    """No output may stand for another of its classes. A slow head cannot learn new ones either."""
+    old, new = ([canonical(name).casefold() for name in names] for names in (before, now))
+    has_moved = any(name in old and old[i : i + 1] != [name] for i, name in enumerate(new))
+    if has_moved or (every and old != new):
+        remedy = "start again from its backbone's name" if every else "pass `keep_weights=False`"
+        raise UsageError(
+            f"The model's outputs are the classes {reprlib.repr(before)}, but the data has "
+            f"{reprlib.repr(now)}. Give them those names and that order, or {remedy}."
+        )
 
 
 def _advice(options: Options, data: Dataset) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Runs on a stand-in for a pretrained backbone. `tests/hub` has the real ones."""
 
 import json
+import shutil
 import sys
 import zipfile
 
@@ -172,6 +173,19 @@ def test_a_further_run_fine_tunes_gently(train, photos, tmp_path):
     pairs = zip(model.base.weights, RunFolder(out).load_model().base.weights, strict=True)
     steps = [np.abs(a - b).max() for a, b in pairs]
     assert steps[2:6] == [0] * 4 and 0 < max(steps) <= 0.002 * 0.5 / 5
+    copy = shutil.copy(first.model_file, tmp_path / "copy.keras")
+    command += ["--model", copy, "--image-size", 12, "--pixel-max", 1]
+    assert run("train", *command, "--out", tmp_path / "third") == 0
+    assert_same_weights(RunFolder(out), RunFolder(tmp_path / "third"))
+
+
+@pytest.mark.parametrize("model", [stand_in.NAME, "mlp"])
+def test_a_further_run_refuses_classes_that_have_moved(model, train, photos, tmp_path, capsys):
+    further = ["--model", train("first", "--model", model, "--rule", "erm").model_file]
+    renamed = shutil.copytree(photos / "train", tmp_path / "renamed")
+    (renamed / "china").rename(renamed / "temple")
+    assert train("second", *further, "--data", renamed) == 1
+    assert "['china', 'flower'], but the data has ['flower', 'temple']" in capsys.readouterr().err
 
 
 def test_other_weights_under_the_same_name_do_not_resume(train, monkeypatch, capsys):
