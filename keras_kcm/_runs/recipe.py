@@ -63,7 +63,9 @@ def wrap(
             smoothing = noise.Compose(smoothing, added) if smoothing else added
         if settings.views and not for_training:  # The scores between epochs do without them.
             views = noise.Flip("channels_last"), noise.Shift(1, "channels_last")
-            options["inference_noise"] = noise.Compose(*views, smoothing)
+            options["inference_noise"] = noise.Compose(
+                *views, options.get("inference_noise", smoothing)
+            )
             options["inference_samples"] = options.get("inference_samples") or _NUM_VIEWS
         if settings.inference_only:
             options = {name: options[name] for name in _AT_INFERENCE} | {
@@ -118,7 +120,10 @@ def _noise_class(settings: Settings) -> type:
 
 
 def _layer_options(settings: Settings) -> Options:
-    return {name: getattr(settings, name) for name in _LAYER_OPTIONS if settings.smooths}
+    options = {name: getattr(settings, name) for name in _LAYER_OPTIONS if settings.smooths}
+    if options.get("inference") == "none":
+        options |= {"inference": "fixed", "inference_noise": None}
+    return options
 
 
 def compile_for_training(model: KCM, settings: Settings, task: Task, steps_per_epoch: int) -> None:

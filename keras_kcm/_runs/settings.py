@@ -179,9 +179,9 @@ class Settings:
         bool, SMOOTHING, "one set of draws for the whole batch", default=False, in_python=True
     )
     inference: str = option(
-        ("fixed", "random"),
+        ("fixed", "random", "none"),
         SMOOTHING,
-        "stored offsets or fresh draws",
+        "stored offsets, fresh draws, or noise in training alone",
         default="fixed",
         in_python=True,
     )

@@ -95,7 +95,7 @@ def check(run: Run, folder: RunFolder) -> None:
         loss = epochs.evaluate(run, model, name)[f"{name}_loss"]
     except ValueError:  # The weights do not fit it.
         history, name, loss = [], "", math.nan
-    tolerance = 1e-3 if run.settings.inference == "fixed" else 0.1  # Fresh draws differ.
+    tolerance = 0.1 if run.settings.inference == "random" else 1e-3  # Fresh draws differ.
     losses = [epoch.get(f"{name}_loss", math.nan) for epoch in history]
     is_same = all(map(np.array_equal, frozen, _frozen(model.base)))
     problem.is_verified = is_same and any(math.isclose(loss, x, rel_tol=tolerance) for x in losses)

@@ -182,9 +182,12 @@ def noisy(args):
     x = test.inputs() + np.random.default_rng(0).normal(0, 0.25, test.x.shape).astype("float32")
     served = keras.saving.load_model(out / "model.keras")
     plain = keras.saving.load_model(OUT / "dinov2-None/model.keras").base
-    for title, model in ("trained with noise", served), ("trained without", plain):
-        accuracy = np.mean(model.predict(x, verbose=0).argmax(1) == test.y)
-        print(f"RESULT on noisy photographs, {title}: {accuracy:.1%}", flush=True)
+    # The base is what the same command saves with `--inference none`.
+    for title, model in ("no noise", plain), ("noise", served), ("in training alone", served.base):
+        both = (
+            np.mean(model.predict(v, verbose=0).argmax(1) == test.y) for v in (test.inputs(), x)
+        )
+        print("RESULT {}: {:.1%} clean, {:.1%} noisy".format(title, *both), flush=True)
 
 
 def certified(args):

@@ -82,6 +82,7 @@ RULES = {
     "plain": [],
     "noise": ["--noise", 0.2],
     "mixup+kcm": ["--noise", 0.2, "--alpha", 1, "--pad", 1, "--validation", 0.2],
+    "in training alone": ["--noise", 0.2, "--inference", "none"],
     "consistency": ["--noise", 0.2, "--consistency", 10],
 }
 
@@ -90,8 +91,10 @@ RULES = {
 def test_scores_are_those_of_the_saved_model_with_noise_on_its_pixels(rule, train, photos):
     folder = train("run", *RULES[rule])
     model, test = folder.load_model(), sources.load(str(photos), stand_in.SIZE).test
-    offsets = model.get_weights()[0] if RULES[rule] else np.zeros(1)
-    assert not RULES[rule] or offsets.std() == pytest.approx(0.2, 0.15)
+    is_plain = rule in ("plain", "in training alone")
+    offsets = np.zeros(1) if is_plain else model.get_weights()[0]
+    assert (model.noise is None) == (rule == "plain")
+    assert is_plain or offsets.std() == pytest.approx(0.2, 0.15)
     logits = np.mean([by_hand(model, test.inputs() - u) for u in offsets], 0)
     np.testing.assert_allclose(model(test.inputs()), logits, atol=1e-4)
     last = folder.history()[-1]

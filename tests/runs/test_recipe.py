@@ -68,6 +68,12 @@ def test_views_are_served_and_not_trained_with(given):
         assert model.smoothed.inference_samples == 6
 
 
+def test_views_without_noise_at_inference():
+    settings = resolve({"noise": 0.2, "views": True, "inference": "none"}, (8, 8, 1), 100)
+    model = recipe.wrap(kcm.applications.mlp((8, 8, 1), 2), settings, 1.0)
+    assert model.noise.additive and not any(p.additive for p in model.inference_noise.parts)
+
+
 def test_normalised_noise_is_scaled_by_each_channels_spread():
     x = np.random.default_rng(0).integers(0, [50, 100, 256], (1200, 4, 4, 3)).astype("uint8")
     statistics = recipe.channel_statistics(Split(x, np.zeros(len(x))))
