@@ -70,8 +70,8 @@ def hold_still(model: keras.Model) -> None:
 def rate_share(model: keras.Model) -> float:
     """The share of the head's learning rate at which the whole model trains, to one digit.
 
-    Adam moves each weight by about the rate, whatever its size. ResNet-18's kernels are 15 times as
-    large as DINOv2's, and a rate that suits the first wrecks the second.
+    Adam moves each weight by about the rate, whatever its size. ResNet-18's kernels are over ten
+    times as large as DINOv2's, and a rate that suits the first wrecks the second.
     """
     kernels = (weight.numpy() for weight in model.trainable_weights if weight.ndim > 1)
     size = np.median([np.sqrt(np.mean(np.square(kernel, dtype=float))) for kernel in kernels])

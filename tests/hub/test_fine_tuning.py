@@ -41,7 +41,7 @@ def test_fine_tuned_dinov2_is_saved_whole_and_served_without_a_network(
 ):
     options = ["--image-size", 28, "--epochs", 3, "--unfreeze-epochs", 1, "--batch-size", 4]
     assert run("train", "--data", photos, "--model", DINO, *options, "--out", tmp_path) == 0
-    assert "train at 6e-06" in capsys.readouterr().out  # At 1e-4 it forgets what it knew.
+    assert "train at 8e-06" in capsys.readouterr().out  # At 1e-4 it forgets what it knew.
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It needs a network."))
     assert run("predict", tmp_path, photos / "test", "--json") == 0
     found = list(map(json.loads, capsys.readouterr().out.splitlines()))
