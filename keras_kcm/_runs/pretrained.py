@@ -8,6 +8,7 @@ import numpy as np
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._runs.presets import Preset
+from keras_kcm._runs.snapshot import own_weights
 from keras_kcm.layers._network.inputs import is_keras
 
 NAME, FEATURES, LOGITS = "pretrained_classifier", "features", "logits"
@@ -62,9 +63,8 @@ def hold_still(model: keras.Model) -> None:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.trainable = False
         elif not is_keras(layer) and "load_own_variables" in vars(type(layer)):
-            within = {id(weight) for part in all_layers(layer)[1:] for weight in part.weights}
-            for weight in layer.weights:
-                weight.trainable &= id(weight) in within
+            for weight in own_weights(layer):
+                weight.trainable = False
 
 
 def rate_share(model: keras.Model) -> float:

@@ -7,6 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._core.keras_internals import all_layers
+
 
 class Snapshot:
     """Of layers, optimisers and the like: their attributes and variables, and what trains."""
@@ -37,6 +39,12 @@ def values_of(variables: Iterable[keras.Variable]) -> list[np.ndarray]:
     return [
         value.astype(np.float32) if value.dtype.name == "bfloat16" else value for value in values
     ]
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Without those of the layers within it."""
+    within = {id(weight) for part in all_layers(layer)[1:] for weight in part.weights}
+    return [weight for weight in layer.weights if id(weight) not in within]
 
 
 def _is_variable(value: object) -> bool:

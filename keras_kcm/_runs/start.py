@@ -22,7 +22,7 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._core.keras_internals import ThrowawayScope, all_layers
 from keras_kcm._core.types import Tensors
 from keras_kcm._runs import presets
-from keras_kcm._runs.snapshot import Snapshot, values_of
+from keras_kcm._runs.snapshot import Snapshot, own_weights, values_of
 from keras_kcm.layers._network.inputs import conform, declared_inputs, require_layer
 from keras_kcm.layers._network.network import Network
 
@@ -182,20 +182,15 @@ def call(model: keras.Model, examples: Tensors) -> Tensors:
 
 def _afresh(layer: keras.Layer) -> list[tuple[keras.Variable, np.ndarray]]:
     """New values for what the layer itself learns. A built layer's initialisers would repeat."""
-
-    def own(layer: keras.Layer) -> list[keras.Variable]:
-        within = {id(weight) for part in all_layers(layer)[1:] for weight in part.weights}
-        return [weight for weight in layer.weights if id(weight) not in within]
-
     learns_all = isinstance(layer, _WITH_STATISTICS) and layer.trainable
-    if not any(weight.trainable or learns_all for weight in own(layer)):
+    if not any(weight.trainable or learns_all for weight in own_weights(layer)):
         return []
     functions = {f.__name__: f for f in vars(layer).values() if hasattr(f, "__code__")}
     try:
         with keras.saving.custom_object_scope(functions):
             twin = type(layer).from_config(layer.get_config())
         twin.build_from_config(layer.get_build_config())
-        pairs = zip(own(layer), values_of(own(twin)), strict=True)
+        pairs = zip(own_weights(layer), values_of(own_weights(twin)), strict=True)
         return [(w, value.reshape(w.shape)) for w, value in pairs if w.trainable or learns_all]
     except Exception as error:  # The user's own code runs here.
         raise UsageError(

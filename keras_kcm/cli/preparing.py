@@ -52,11 +52,10 @@ def prepare(args: argparse.Namespace, options: Options, record: Json) -> Problem
     problem = Problem.of(options, data, place, preset)
     if preset:
         say(_what_trains(problem, preset), place.is_chief)
-    is_own = problem.is_own
-    if is_own and len(data.example_shape) == 3:
+    if problem.is_own and len(data.example_shape) == 3:
         _require_known_pixels(problem.serving_base, bool(options.get("pixel_max") or earlier))
         say(f"The model gets pixels from 0 to {problem.settings.pixel_max}; --pixel-max sets that.")
-    if is_own:
+    if problem.is_own:
         base, trains = problem.serving_base, _num_trainable(problem.serving_base)
         origin = "the file's values" if problem.settings.keep_weights else "fresh values"
         say(f"{trains:,} of the model's {base.count_params():,} weights train, from {origin}.")

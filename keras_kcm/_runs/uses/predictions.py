@@ -38,9 +38,9 @@ class Predictions:
             noise = certificates.voting_noise(folder, self._model, None)
             self._voting = voting | {"noise": noise, "norm": certificates.default_norm(noise)}
         name = record["settings"]["model"]
-        self._is_own = name not in MODELS and not is_a_preset(name)
+        is_ours = name in MODELS or is_a_preset(name)
         self._forward = compiled(self._model, tf.TensorSpec((None, *self._shape)))
-        self._returns_logits: bool | None = None if self._is_own else True
+        self._returns_logits: bool | None = True if is_ours else None
 
     def of(self, paths: Iterable[Path], failed: Callable[[UsageError], object]) -> Iterator[Json]:
         """An answer for each file in turn, a batch at a time. `failed` is told of the others."""
