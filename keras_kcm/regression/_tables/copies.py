@@ -57,24 +57,36 @@ def have_replicates(z: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.bincount(place, differs)[place] > 0
 
 
-def observations(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """How many observations each row stands for: 1, unless the table is aggregated.
+def observations(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, bool]:
+    """How many observations each row stands for, and whether the table is aggregated.
 
-    It is if no pair of features and target repeats, though chance would repeat one in eight. Whole
-    weights also count in cells too few to predict each other, with at most one continuous feature.
+    It is if no pair of features and target repeats, though chance would repeat one in eight, or
+    if the rows are the cells of a few categories. Otherwise a row stands for 1, except that whole
+    weights count in any rows too few to predict each other, with at most one continuous feature.
     """
     size, cells, values = len(x), ranks(x.T, len(x)), ranks(y.T, len(x))
     num_pairs, is_whole = ranks((cells, values), size).max() + 1, not (weights % 1).any()
     twins = [each @ (each - 1) / size for each in map(np.bincount, (cells, values))]
-    is_few = num_pairs < max(_LEAST_SETS, x.shape[1] + 2) and (
-        sum(len(np.unique(column)) > max(2, num_pairs / 2) for column in x.T) < 2
+
+    def is_continuous(column: np.ndarray) -> bool:
+        return len(np.unique(column)) > max(2, num_pairs / 2)
+
+    is_few = num_pairs < max(_LEAST_SETS, x.shape[1] + 2) and sum(map(is_continuous, x.T)) < 2
+    are_cells = (
+        is_few
+        and weights.max() > min(1, weights.min())  # Equal shares are no weights at all.
+        and not any(map(is_continuous, [*x.T, values] if twins[0] else x.T))
+        # Each has a neighbour in one category, which is two columns if it is one-hot.
+        and all(np.sum((x != row).sum(1) <= 2) > 1 for row in x)
     )
-    if not (num_pairs == size and 4 * np.prod(twins) > size - 1) and not (is_few and is_whole):
-        return np.ones(size, int)
+    is_aggregated = num_pairs == size and (4 * np.prod(twins) > size - 1 or are_cells)
+    if not is_aggregated and not (is_few and is_whole):
+        return np.ones(size, int), False
     # The smallest step between weights is one observation, but a few rows may not show it.
     unit = np.diff(np.unique(weights), prepend=0).min() if size >= _LEAST_SETS else 1 * is_whole
     unit = max(unit, weights.sum() / max(_MOST_OBSERVATIONS, 4 * size))
-    return np.maximum(1, np.round(weights / unit)).astype(int)
+    counts = np.maximum(1, np.round(weights / unit)).astype(int)
+    return counts, bool(is_aggregated and counts.max() > 1)
 
 
 def share_targets(groups: np.ndarray, y: np.ndarray) -> bool:

@@ -59,7 +59,16 @@ def prepare(
         copies = near_copies(varying, scaled(raw.y))
         is_separate = have_replicates(varying, scaled(raw.y)) & (np.bincount(copies)[copies] == 1)
         raw = raw._replace(copies=copies)
-    used = used.repeat(observations(given.x[used], given.y[used], given.weights[used]))
+    sizes, is_aggregated = observations(given.x[used], given.y[used], given.weights[used])
+    is_random = cv is None or isinstance(cv, int)
+    if is_aggregated and not is_random and given.groups is None:
+        raise ValueError(
+            "The rows are a table of counts or means, with `sample_weight` as their sizes. `cv` "
+            "would hold out all the observations of a row at once, and leave none to predict them "
+            "from. Leave out `cv`, or pass a number of folds, which divides the observations. To "
+            "predict new cells instead, give each cell a label in `groups`, and use GroupKFold."
+        )
+    used = used.repeat(sizes)
     counts = np.where(is_separate, np.bincount(position[used]), 1)
     is_far = np.zeros(len(z), bool)
     for column in raw.x.T:
@@ -85,7 +94,7 @@ def prepare(
         y_scaling = Scaling.standard(rows.y, rows.weights)
         rows = rows._replace(y=np.where(constant_columns(rows.y), 0, y_scaling(rows.y)))
 
-    if cv is None or isinstance(cv, int):
+    if is_random:
         folds = random_folds(rows, cv, rng)
     else:
         budget = training.limits.memory_budget
