@@ -6,6 +6,7 @@ import json
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from scipy import stats
 
 import keras_kcm as kcm
@@ -17,6 +18,7 @@ from keras_kcm._papers.study import Study
 from keras_kcm._runs import epochs, recipe
 from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.settings import resolve
+from keras_kcm.applications import blocks, compact
 from keras_kcm.robustness import accuracy, pgd
 from tests.helpers import dense_net, sparse_loss
 
@@ -36,6 +38,32 @@ def cifar(tmp_path_factory):
     return path
 
 
+@pytest.fixture
+def shallow(monkeypatch):
+    """One block in place of `small`'s six, whose tracing would take most of a test's time."""
+
+    def body(x, num_classes, synchronized):
+        x = blocks.norm_relu(blocks.conv(x, 16, size=2, stride=2), synchronized)
+        return blocks.pooled_logits(x, num_classes)
+
+    monkeypatch.setattr(compact, "_residual_body", body)
+
+
+def compile_only(is_compiled, monkeypatch):
+    """XLA takes seconds for each model, so those whose parts another one has do without it."""
+    compile_, function = Refitter._compile, tf.function
+
+    def without_xla(*args, **options):
+        return function(*args, **options | {"jit_compile": False})
+
+    def chosen(fitter, model):
+        with monkeypatch.context() as patch:
+            patch.setattr(tf, "function", function if is_compiled(model) else without_xla)
+            compile_(fitter, model)
+
+    monkeypatch.setattr(Refitter, "_compile", chosen)
+
+
 def test_a_refit_equals_a_fresh_fit_in_keras():
     def build(seed):
         model = kcm.KCM(dense_net(2, 1, seed=seed))
@@ -51,7 +79,8 @@ def test_a_refit_equals_a_fresh_fit_in_keras():
 
 
 @pytest.mark.slow
-def test_two_moons_resumes_to_the_same_numbers(tmp_path, capsys):
+def test_two_moons_resumes_to_the_same_numbers(tmp_path, capsys, monkeypatch):
+    compile_only(lambda model: model.noise and model.mixup, monkeypatch)
     numbers = reproduce("two-moons", tmp_path)
     assert [row["rule"] for row in numbers["rows"]] == ["erm", "kcm", "mixup", "mixup+kcm"]
     assert min(min(row["test"]) for row in numbers["rows"]) > 0.75
@@ -87,7 +116,7 @@ def test_cat_dog_keeps_the_best_epoch(cifar, tmp_path):
 
 
 @pytest.mark.slow
-def test_table2_trains_table1_and_attacks_it(cifar, tmp_path, monkeypatch):
+def test_table2_trains_table1_and_attacks_it(cifar, shallow, tmp_path, monkeypatch):
     moves, test = [], sources.load(str(cifar)).test.take(slice(None, None, 5))
 
     def watched(model, x, *args, **options):
@@ -116,7 +145,7 @@ def test_table2_trains_table1_and_attacks_it(cifar, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_trade_off_scores_the_models_that_it_names(cifar, tmp_path):
+def test_trade_off_scores_the_models_that_it_names(cifar, shallow, tmp_path):
     numbers = reproduce("trade-off", tmp_path, "--data", cifar, "--epochs", 1)
     choice, test = numbers["choice"], sources.load(str(cifar)).test.take(slice(20))
     assert choice["noise"] == max(choice["scales"], key=lambda pair: pair[1])[0]
@@ -129,7 +158,9 @@ def test_trade_off_scores_the_models_that_it_names(cifar, tmp_path):
     models["GaussianNoise layer"] = keras.Sequential([keras.layers.GaussianNoise(0.1), noisy.base])
     for label, model in models.items():
         loss = sparse_loss()(test.y, model(test.inputs()))
-        assert rows[label]["log_loss"][0] == pytest.approx(float(loss), rel=1e-4)
+        # Its own row is the only one that has this loss.
+        expected = pytest.approx(float(loss), rel=5e-6)
+        assert [name for name in models if rows[name]["log_loss"][0] == expected] == [label]
 
 
 def test_one_draw_trains_on_what_a_gaussian_noise_layer_gives():
@@ -166,7 +197,14 @@ def test_the_full_preset_is_the_authors_recipe():
 
 
 @pytest.mark.slow
-def test_smoothing_nets(tmp_path):
+def test_smoothing_nets(tmp_path, monkeypatch):
+    def is_compiled(model):
+        """The linear example, and the network with Laplace noise and decay."""
+        noise = getattr(model.base.layers[0], "noise", None)
+        is_fullest = isinstance(noise, kcm.noise.Laplace) and model.optimizer.weight_decay
+        return is_fullest or isinstance(model.optimizer, keras.optimizers.SGD)
+
+    compile_only(is_compiled, monkeypatch)
     numbers = reproduce("smoothing-nets", tmp_path)
     variance = np.var(numbers["examples"]["circle"]["truth"])
     assert len(numbers["cells"]) == 12
