@@ -14,6 +14,8 @@ CLASSES = X[:100], Y[:100], X[100:], Y[100:]
 VALUES = X[:100], X[:100, 0], X[100:], X[100:, 0]
 # ERM and one candidate, once each.
 BRIEF = {"noise": 0.1, "num_samples": 1, "alpha": 0, "seeds": 1, "epochs": 1, "verbose": False}
+# The same without corruptions or an attack, each of which is traced for every candidate.
+CLEAN = BRIEF | {"corruptions": [], "epsilon": 0}
 
 
 def regressor(rate=0.05, loss="mse", **layer):

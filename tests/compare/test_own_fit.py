@@ -11,11 +11,11 @@ from sklearn.datasets import load_digits
 import keras_kcm as kcm
 from keras_kcm._compare.scoring import Scorer
 from tests.compare import ways
-from tests.compare.problems import BRIEF, CLASSES, X, Y, rows_of, stream
+from tests.compare.problems import BRIEF, CLASSES, CLEAN, X, Y, rows_of, stream
 from tests.compare.ways import HELD_OUT, TRAIN, WAYS
 
 # A noise of next to nothing, whose runs must then score as ERM's do.
-OPTIONS = BRIEF | {"noise": 1e-7, "epochs": 3, "corruptions": [], "epsilon": 0, "monitor": "loss"}
+OPTIONS = CLEAN | {"noise": 1e-7, "epochs": 3, "monitor": "loss"}
 QUICK = {ways.frozen_parts, ways.a_callback_that_holds_a_layer}
 
 
@@ -78,8 +78,7 @@ def test_trained_weights_need_rows_that_they_have_not_seen():
     for source in model, lambda: model:
         with pytest.raises(ValueError, match=r"already trained.*`validation=\(x, y\)`"):
             kcm.compare(source, *CLASSES, **BRIEF)
-    quiet = BRIEF | {"corruptions": [], "epsilon": 0}
-    kept, fresh = (kcm.compare(model, *CLASSES, keep_weights=k, **quiet) for k in (True, False))
+    kept, fresh = (kcm.compare(model, *CLASSES, keep_weights=k, **CLEAN) for k in (True, False))
     assert kept.erm_scores["log_loss"] < 0.3 < fresh.erm_scores["log_loss"]
     assert "the model's own weights" in str(kept) and "fresh trainable layers" in str(fresh)
 
@@ -178,7 +177,7 @@ def test_x_test_changes_no_run(tmp_path):
     def run(out, *test):
         keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-        kcm.compare(model, X[:100], Y[:100], *test, out=tmp_path / out, **BRIEF)
+        kcm.compare(model, X[:100], Y[:100], *test, out=tmp_path / out, **CLEAN)
         folder = tmp_path / out / "erm/seed-0"
         names = {path.name for path in folder.iterdir()}
         record = json.loads((folder / "run.json").read_text())

@@ -8,7 +8,7 @@ import pytest
 
 import keras_kcm as kcm
 from keras_kcm._runs import epochs
-from tests.compare.problems import BRIEF, CLASSES, VALUES, regressor, rows_of
+from tests.compare.problems import BRIEF, CLASSES, CLEAN, VALUES, regressor, rows_of
 from tests.runs.test_own_model import Subclassed
 
 pytestmark = pytest.mark.slow
@@ -115,7 +115,7 @@ def test_a_callback_in_python_needs_the_users_word_and_an_overwrite_resumes(fini
 
 
 def test_the_recipe_notices_another_activation_or_a_compile(tmp_path, monkeypatch):
-    verdict = kcm.compare(Subclassed, *CLASSES, out=tmp_path, **BRIEF)
+    verdict = kcm.compare(Subclassed, *CLASSES, out=tmp_path, **CLEAN)
     monkeypatch.setattr(keras.Model, "fit", None)
     assert kcm.compare(Subclassed, *CLASSES, out=tmp_path) == verdict
     (model := Subclassed()).compile("sgd", keras.losses.SparseCategoricalCrossentropy(True))
