@@ -11,10 +11,12 @@ from keras_kcm._adapters.portable import for_a_cpu, serving_function, signature_
 from keras_kcm._adapters.signature import as_predicted, build_for, signature
 from keras_kcm._adapters.unwrap import needing_a_graph, network_of, smoothing_layer
 from keras_kcm._core.export_mode import exporting
+from keras_kcm._core.images import has_spatial_axes
 from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.staging import staged
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.export.saved_model import annotate
+from keras_kcm.layers._draws.placement import restoring
 from keras_kcm.layers.reusable import Reusable
 
 
@@ -121,12 +123,17 @@ def _without_head(model: keras.Layer, output_layer: str | int, specs: list[Specs
     if smoothed is None:
         return backbone
     try:
-        wrapper = smoothed.around(backbone)
+        wrapper = smoothed.around(backbone, outputs=None, early_exit=None)
     except ValueError as error:
         raise ValueError(
             f"The noise comes after `output_layer`, at '{smoothed.at}'. Export `model.base`."
         ) from error
-    build_for(wrapper, specs)
+    features = keras.tree.flatten(getattr(backbone, "outputs", None))[0]
+    is_a_map = features is not None and has_spatial_axes(features.shape)
+    if is_a_map and "aligned" in keras.tree.flatten(smoothed.outputs):
+        wrapper = wrapper.around(backbone, outputs="aligned")
+    with restoring():  # What the model's own head reads is averaged as it is.
+        build_for(wrapper, specs)
     store: dict[str, Any] = {}
     smoothed.save_own_variables(store)
     wrapper.load_own_variables(store)

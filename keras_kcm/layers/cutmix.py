@@ -107,14 +107,17 @@ class _Boxes(Pairing):
             return super().blend(y, weight)
         return self.mix(y), None if weight is None else self.mix(weight)
 
-    def check_labels(self, y: Tensors, weight: Tensors) -> None:
+    def check_labels(self, y: Tensors, weight: Tensors, on_pixels: bool = True) -> None:
         labels, weights = ([x for x in keras.tree.flatten(p) if x is not None] for p in (y, weight))
+        pixels = on_pixels and self.box.shape[1:].num_elements()
         for x in (*labels, *weights):
-            if has_spatial_axes(x.shape) and not self.is_pasted(x):
+            size = x.shape[1:].num_elements()
+            is_flattened = pixels and size and pixels > 1 and not size % pixels
+            if (is_flattened or has_spatial_axes(x.shape)) and not self.is_pasted(x):
                 raise ValueError(
-                    f"`CutMix` cannot tell which of the labels or weights of shape {x.shape} lie "
-                    f"in a box on images of {self.box.shape[1:]} pixels. Give them that size, or "
-                    "use `Mixup`."
+                    f"`CutMix` cannot tell which of the labels, outputs or weights of shape "
+                    f"{x.shape} lie in a box on images of {self.box.shape[1:]} pixels. Give them "
+                    "that height and width, or use `Mixup`."
                 )
         if weights and any(map(self.is_pasted, labels)) and not any(map(self.is_pasted, weights)):
             raise ValueError(

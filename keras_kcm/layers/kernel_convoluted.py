@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -12,7 +12,8 @@ import tensorflow as tf
 from keras_kcm._core import arguments, keras_internals
 from keras_kcm._core.keras_internals import all_layers, with_mask
 from keras_kcm._core.types import Config, Shapes, Specs, Tensors
-from keras_kcm.layers._draws import offsets
+from keras_kcm.layers._draws import alignment, offsets, options
+from keras_kcm.layers._draws.early_exit import check as check_early_exit
 from keras_kcm.layers._draws.placement import Placement, restoring
 from keras_kcm.layers._draws.plan import SAME, Plans
 from keras_kcm.layers._draws.seeded import SeededLayer
@@ -26,7 +27,7 @@ from keras_kcm.noise import config as noise_config
 from keras_kcm.noise import sampling as schemes
 
 OPTIONS = ["num_samples", "gradient_samples", "inference_samples", "sampling", "share_noise"]
-OPTIONS += ["inference", "chunk_size", "seed", "at", "independent_rows"]
+OPTIONS += ["inference", "chunk_size", "seed", "at", "independent_rows", "outputs", "early_exit"]
 
 
 @keras.saving.register_keras_serializable(package="keras_kcm")
@@ -48,8 +49,8 @@ class KernelConvoluted(SeededLayer):
         num_samples: N, the draws averaged in training. They are fresh at every step.
         gradient_samples: Back-propagate through only this many of the N draws. The value still
             averages all N, and the gradient stays unbiased. Default: all.
-        inference_samples: The draws averaged at inference. Default: `num_samples`, rounded up to
-            an even number when the offsets come in pairs.
+        inference_samples: The draws averaged at inference. Default: `num_samples`, rounded up so
+            that stored offsets come in pairs, and every flip, turn and size comes equally often.
         sampling: `"iid"`, `"antithetic"` (pairs u, -u; for symmetric noise and an even N) or
             `"sobol"` (scrambled; for few dimensions).
         share_noise: Use one set of draws for the whole batch, as the paper's Algorithm 1 does.
@@ -65,9 +66,15 @@ class KernelConvoluted(SeededLayer):
             models, as in `"backbone/name"`. The noise goes on its output instead of the input,
             and what comes before it runs once.
         inference_noise: The noise at inference, if it is not `noise`. None leaves inference
-            without any. Flips and shifts in it act on the input, even with `at`.
+            without any. Views in it, such as flips, act on the input, even with `at`.
         independent_rows: States that no row's output depends on the other rows of its batch, so
             that draws may share a pass also through operations that are not known to be so.
+        outputs: What an output does under a view. `"aligned"` is for a map of the input, at its
+            size or a whole fraction of it: each draw's is moved back, and a place is the mean of
+            the draws that saw it, or else the plain view's. `"invariant"` is for an output that
+            does not move, and is the default for class scores. A dict or list gives each its own.
+        early_exit: For a classifier of one label, at inference: an example whose plain view gives
+            some class at least this probability is answered by that view, and takes no other.
     """
 
     _CONSTANT = (*OPTIONS, "layer", "noise", "inference_noise")
@@ -88,6 +95,8 @@ class KernelConvoluted(SeededLayer):
         at: str | None = None,
         inference_noise: Any = SAME,
         independent_rows: bool = False,
+        outputs: str | Mapping[str, str] | Sequence[str] | None = None,
+        early_exit: float | None = None,
         **kwargs: Any,
     ) -> None:
         layer = as_layer(layer)
@@ -109,13 +118,19 @@ class KernelConvoluted(SeededLayer):
         self.inference = arguments.choice("inference", inference, ("fixed", "random"))
         self.chunk_size = _optional_count("chunk_size", chunk_size)
         self.at, self.independent_rows = at, bool(independent_rows)
+        self._outputs = _Untracked(alignment.checked(outputs))
+        if early_exit is not None:
+            remedy = "It is the probability at which the plain view answers alone."
+            early_exit = arguments.number("early_exit", early_exit, remedy, maximum=1)
+        self.early_exit = early_exit
         self._building = _Untracked(threading.Lock())
-        self._mixing = _Untracked(threading.local())  # Each replica traces in a thread of its own.
+        self._step = _Untracked(threading.local())  # Each replica traces in a thread of its own.
         self._input_dtypes = _Untracked(None)
         self._offsets: dict[str, offsets.Offsets] = {}
-        self._check_options()
-        # XLA cannot compile a preprocessor, and drops the check of TF32's rounding.
-        self.supports_jit = not has_preprocessor(layer) and not tf32.is_on()
+        self.inference_draws = options.inference_draws(self)
+        options.check(self, serves_none=self._served.value is None)
+        # XLA cannot compile a preprocessor, drops the check of TF32's rounding, and skips no row.
+        self.supports_jit = not (has_preprocessor(layer) or tf32.is_on()) and early_exit is None
 
     @property
     def noise(self) -> Any:
@@ -126,6 +141,11 @@ class KernelConvoluted(SeededLayer):
     def inference_noise(self) -> Any:
         """The noise that inference averages over, in the same form."""
         return self.noise if self._served.value == SAME else self._served.value
+
+    @property
+    def outputs(self) -> Any:
+        """The argument of that name."""
+        return self._outputs.value
 
     @property
     def network(self) -> Network:
@@ -144,42 +164,6 @@ class KernelConvoluted(SeededLayer):
         idle = {id(metric) for model in compiled for metric in model.metrics}
         return [metric for metric in super().metrics if id(metric) not in idle]
 
-    def _check_options(self) -> None:
-        if self.at is not None:
-            Network.check_cut(self.layer, self.at)
-            if keras.tree.is_nested(self.noise):
-                raise ValueError("With `at`, `noise` is that of one layer's output. Give just one.")
-        if (self.gradient_samples or 0) > self.num_samples:
-            raise ValueError(
-                f"`gradient_samples` ({self.gradient_samples}) cannot exceed `num_samples` "
-                f"({self.num_samples}). Lower it, or leave it out to use every draw."
-            )
-        served = noise_config.parts_of(self.inference_noise)
-        if self._served.value is None and (self.inference_samples or 1) > 1:
-            raise ValueError(
-                "With `inference_noise=None` there is nothing to average at inference. Leave "
-                "`inference_samples` out."
-            )
-        pairs = self.inference == "fixed" and any(noise.symmetric for noise in served)
-        default = self.num_samples + (self.num_samples % 2 if pairs else 0)
-        self.inference_draws = self.inference_samples or default
-        if self.sampling != "antithetic":
-            return
-        if skewed := [
-            noise for noise in noise_config.parts_of(self.noise) + served if not noise.symmetric
-        ]:
-            raise ValueError(
-                f"`sampling='antithetic'` needs noise known to be symmetric about 0, got "
-                f"{skewed[0]}. Use `sampling='iid'`."
-            )
-        counts = {"num_samples": self.num_samples, "inference_samples": self.inference_draws}
-        for name, value in counts.items():
-            if value % 2:
-                raise ValueError(
-                    f"`sampling='antithetic'` draws pairs, so `{name}` must be even, got {value}. "
-                    f"Use {value + 1}."
-                )
-
     # Building
 
     def __call__(self, inputs: Tensors, *args: Any, **kwargs: Any) -> Tensors:
@@ -196,10 +180,12 @@ class KernelConvoluted(SeededLayer):
         served = None if self.at else self.inference_noise
         noises = input_forms.noise_per_input(self.layer, served, specs)
         for noise, spec in zip(noises, keras.tree.flatten(specs), strict=True):
-            if noise is not None and self.inference == "fixed":
-                noise.check_shape(spec.shape[1:])
+            for part in noise_config.parts_of(noise) if self.inference == "fixed" else ():
+                if not part.additive:
+                    continue
+                part.check_shape(spec.shape[1:])
                 try:
-                    noise.check_shape(offsets.tile_shape(spec.shape[1:]))
+                    part.check_shape(offsets.tile_shape(spec.shape[1:]))
                 except ValueError:
                     return False
         return True
@@ -210,18 +196,22 @@ class KernelConvoluted(SeededLayer):
                 return
             specs = self._specs(input_shape)
             arguments = self.noise, self._served.value, self.at, specs, self._noise_dtype
-            plans = Plans(self.layer, *arguments)
+            plans = Plans(self.layer, *arguments, self.outputs)
+            placed = plans.inference.placed
+            if self.early_exit is not None and placed.network.declared is not None:
+                check_early_exit(placed.network.function.outputs, placed.facts(placed.specs))
             self._offsets.update(self._draw_offsets(plans))
             placements = *plans.training.placements, *plans.inference.placements
             is_checked = any(placed.needs_checks for placed in placements)
             self.supports_jit = not (plans.network.preprocessed or is_checked)
+            self.supports_jit &= self.early_exit is None
             self._input_specs, self._plans = _Untracked(specs), _Untracked(plans)
 
     def _draw_offsets(self, plans: Plans) -> dict[str, offsets.Offsets]:
-        options = {"scheme": self.sampling, "count": self.inference_draws, "seed": self.seed}
+        chosen = {"scheme": self.sampling, "count": self.inference_draws, "seed": self.seed}
         found: dict[str, offsets.Offsets] = {}
         for placed in plans.inference.placements if self.inference == "fixed" else ():
-            found |= placed.draw_offsets(**options, origin=self._origin())
+            found |= placed.draw_offsets(**chosen, origin=self._origin(plans))
         return found
 
     def _reseed(self, seed: int) -> None:
@@ -244,15 +234,10 @@ class KernelConvoluted(SeededLayer):
         typed = [keras.KerasTensor(x.shape, dtype) for x, dtype in zip(flat, dtypes, strict=True)]
         return keras.tree.pack_sequence_as(specs, typed)
 
-    def _origin(self) -> str:
+    def _origin(self, plans: Plans | None) -> str:
         """Tells this layer's offsets from those of another noise, or for another place."""
-        return noise_config.identity(noise_config.describe(self.inference_noise)) + self._place()
-
-    def _place(self) -> str:
-        has_views = self._served.value != SAME and not all(
-            part.additive for part in noise_config.parts_of(self.inference_noise)
-        )
-        return f"{self.at}, with views of the input" if self.at and has_views else self.at or ""
+        described = noise_config.describe(self.inference_noise)
+        return noise_config.identity(described) + (plans.place if plans else self.at or "")
 
     @property
     def _noise_dtype(self) -> str:
@@ -263,17 +248,34 @@ class KernelConvoluted(SeededLayer):
     # Calling
 
     @contextlib.contextmanager
-    def mixing(self, mix: Callable[[Tensors], Tensors]) -> Iterator[None]:
-        """Meanwhile, a call with `at` passes the tensors that cross the cut through `mix`."""
-        self._mixing.value.mix = mix
+    def in_a_step(self, mix: Callable[[Tensors], Tensors] | None, weighs: bool) -> Iterator[None]:
+        """For a training step that calls this layer meanwhile.
+
+        Args:
+            mix: With `at`, the tensors that cross the cut are passed through it.
+            weighs: The step gives no weight to the places of an aligned output that no draw saw,
+                so they are marked, and need no plain view.
+        """
+        vars(self._step.value).update(mix=mix, weighs=weighs)
         try:
             yield
         finally:
-            del self._mixing.value.mix
+            vars(self._step.value).clear()
 
     def each_draw(self, inputs: Tensors, training: bool | None = None) -> Tensors:
-        """What a call averages: each output with the shape `(draws, batch, ...)`, without masks."""
+        """What a call averages: each output with the shape `(draws, batch, ...)`, without masks.
+
+        Aligned outputs are moved back. Where a draw did not see a place, it has the call's value.
+        `early_exit` skips nothing here.
+        """
         return self(inputs, training=training, average=False)
+
+    def passes(self, inputs: Tensors) -> tf.Tensor:
+        """For each example, how many passes through `layer` its answer takes at inference."""
+        inputs = keras.tree.map_structure(tf.convert_to_tensor, self.arrange(inputs))
+        if not self.built:
+            self(inputs)
+        return self._smoothing(training=False).passes(inputs)
 
     def call(
         self,
@@ -283,18 +285,20 @@ class KernelConvoluted(SeededLayer):
         average: bool = True,
     ) -> Tensors:
         training, flat = bool(training), keras.tree.flatten(inputs)
-        plan = self._plans.value.training if training else self._plans.value.inference
         if has_preprocessor(self.layer) and not self._plans.value.network.preprocessed:
             raise ValueError(f"'{self.layer.name}' has gained a preprocessor. Wrap it again.")
         masks = [None] * len(flat) if mask is None else keras.tree.flatten(mask)
         inputs = keras.tree.pack_sequence_as(inputs, list(map(with_mask, flat, masks)))
-        is_fresh = training or self.inference == "random"
-        is_random = self.inference == "random" and plan.placed.parts
+        smoothing = self._smoothing(training)
+        is_random = self.inference == "random" and smoothing.plan.placed.parts
         if is_random and (format := keras_internals.keras_export_format()):
             raise ValueError(self.random_export_error(format))
+        return smoothing(inputs, getattr(self._step.value, "mix", None), average)
+
+    def _smoothing(self, training: bool) -> Smoothing:
         total = self.num_samples if training else self.inference_draws
-        smoothing = Smoothing(
-            plan=plan,
+        return Smoothing(
+            plan=self._plans.value.training if training else self._plans.value.inference,
             training=training,
             total=total,
             with_gradient=(self.gradient_samples or total) if training else total,
@@ -302,10 +306,11 @@ class KernelConvoluted(SeededLayer):
             share_noise=self.share_noise,
             chunk_size=self.chunk_size,
             independent_rows=self.independent_rows,
-            next_seed=self._next_seed if is_fresh else lambda: None,
+            next_seed=self._next_seed if training or self.inference == "random" else None,
             stored=self._offsets,
+            exit_at=None if training else self.early_exit,
+            leaves_gaps=getattr(self._step.value, "weighs", False),
         )
-        return smoothing(inputs, getattr(self._mixing.value, "mix", lambda x: x), average)
 
     def random_export_error(self, format: str) -> str:
         return (
@@ -338,8 +343,8 @@ class KernelConvoluted(SeededLayer):
         super().save_own_variables(store)
         described = noise_config.describe(self.inference_noise)
         store["noise"] = np.frombuffer(described.encode(), np.uint8)
-        if self.at:
-            store["at"] = np.frombuffer(self._place().encode(), np.uint8)
+        if place := self._plans.value.place if self.built else self.at:
+            store["at"] = np.frombuffer(place.encode(), np.uint8)
         for variable in self._offsets.values():
             store[variable.name] = variable.numpy()
 
@@ -348,7 +353,8 @@ class KernelConvoluted(SeededLayer):
         names = {"noise", "at"} & set(store.keys())
         text = {name: np.asarray(store[name]).tobytes().decode() for name in names}
         if "noise" in text:
-            is_own = noise_config.identity(text["noise"]) + text.get("at", "") == self._origin()
+            origin = noise_config.identity(text["noise"]) + text.get("at", "")
+            is_own = origin == self._origin(self._plans.value if self.built else None)
         else:  # Files that do not name their noise are of one additive noise on each input.
             noises = filter(None, keras.tree.flatten(self.inference_noise))
             is_own = not self.at and all(n.additive and len(n.parts) == 1 for n in noises)
@@ -366,14 +372,14 @@ class KernelConvoluted(SeededLayer):
                 self._offsets[key] = loaded
 
     def options(self) -> Config:
-        options = {name: getattr(self, name) for name in OPTIONS}
+        own = {name: getattr(self, name) for name in OPTIONS}
         served = SAME if self._served.value == SAME else noise_config.serialize(self._served.value)
-        return {"noise": noise_config.serialize(self.noise), "inference_noise": served, **options}
+        return {"noise": noise_config.serialize(self.noise), "inference_noise": served, **own}
 
-    def around(self, layer: keras.Layer) -> "KernelConvoluted":
+    def around(self, layer: keras.Layer, **changes: Any) -> "KernelConvoluted":
         """An unbuilt layer with the same options. Its weights file holds the same offsets."""
-        options = {name: getattr(self, name) for name in OPTIONS}
-        return KernelConvoluted(layer, self.noise, inference_noise=self._served.value, **options)
+        own = {name: getattr(self, name) for name in OPTIONS} | changes
+        return KernelConvoluted(layer, self.noise, inference_noise=self._served.value, **own)
 
     def get_config(self) -> Config:
         layer = keras.saving.serialize_keras_object(self.layer)

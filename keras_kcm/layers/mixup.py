@@ -166,6 +166,11 @@ class Mixup(SeededLayer):
 
     def _check(self, x: Tensors, y: Tensors, sample_weight: Tensors) -> None:
         leaves = [leaf for leaf in keras.tree.flatten((x, y, sample_weight)) if leaf is not None]
+        if y is not None and self.mix == "losses":
+            raise ValueError(
+                "`mix='losses'` needs the loss, and the layer alone can only blend labels. Give it "
+                "to `kcm.KCM(base, mixup=...)`, or leave `mix` out."
+            )
         lengths = {leaf.shape[0] if len(leaf.shape) else 0 for leaf in leaves} - {None}
         if len(lengths) > 1 or not all(len(leaf.shape) for leaf in leaves):
             raise ValueError(

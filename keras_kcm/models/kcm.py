@@ -13,13 +13,14 @@ from keras_kcm._core import arguments, keras_internals
 from keras_kcm._core.types import Config, Shapes, Specs, Tensors
 from keras_kcm.export import FORMATS, export_model
 from keras_kcm.layers import KernelConvoluted, Mixup
+from keras_kcm.layers._draws.alignment import get_seen
 from keras_kcm.layers._draws.averaging import batch_norms
-from keras_kcm.layers._draws.placement import restoring
+from keras_kcm.layers._draws.placement import is_restoring, restoring
 from keras_kcm.layers._network.inputs import declared_inputs, require_layer
 from keras_kcm.layers._network.preprocessor import Preprocessed, has_preprocessor, has_text
 from keras_kcm.layers.kernel_convoluted import OPTIONS, stored_noises
 from keras_kcm.layers.reusable import as_layer
-from keras_kcm.models import replicas, weights_files
+from keras_kcm.models import output_kinds, replicas, unseen, weights_files
 from keras_kcm.models.consistency import consistency_objective, consistency_weight, only_output
 from keras_kcm.models.mixed_objective import MixedBatch
 from keras_kcm.models.task_inputs import TaskInputs
@@ -34,8 +35,8 @@ class KCM(TaskInputs, keras_internals.Trainer):
 
     A training step mixes the batch, averages `base` over `num_samples` noisy copies of it, and
     descends the compiled loss. `evaluate` and `predict` average too, but never mix. Training
-    metrics are scored against each example's own label, which is the dominant one. As noise and
-    lambda go to 0, without `consistency`, it trains and predicts as `base` does, for every N.
+    metrics are scored against the dominant label of each example or pixel. As noise and lambda go
+    to 0, without `consistency`, it trains and predicts as `base` does, for every N.
 
     >>> base = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
     >>> model = KCM(base, noise=0.01, num_samples=5, mixup=1.0)
@@ -86,6 +87,9 @@ class KCM(TaskInputs, keras_internals.Trainer):
         self.mixup: Mixup | None = mixup
         self.consistency = consistency_weight(consistency, self.smoothed)
         self._symbolic = _Symbolic()
+        self._is_stored = is_restoring()
+        if getattr(base, "compiled", False) and not self._is_stored:
+            output_kinds.check_loss(self.smoothed, base.loss)
         declared = declared_inputs(base)
         if declared is not None and self.smoothed.can_build_for(declared):
             self.build(keras.tree.map_structure(lambda x: x.shape, declared))
@@ -170,6 +174,14 @@ class KCM(TaskInputs, keras_internals.Trainer):
             )
         self.mixup.check_inputs(placed.continuous(placed.specs))
 
+    def compile(
+        self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """As in Keras."""
+        if not self._is_stored:
+            output_kinds.check_loss(self.smoothed, loss)
+        super().compile(optimizer, loss, *args, **kwargs)
+
     def call(self, inputs: Tensors, training: bool | None = None, mask: Tensors = None) -> Tensors:
         option = "mixup" if self.mixup is not None else "consistency" if self.consistency else None
         if (
@@ -202,13 +214,15 @@ class KCM(TaskInputs, keras_internals.Trainer):
         replica = replicas.ReplicaShare(rows)
         batch = None if self.mixup is None else MixedBatch(self.mixup, self.smoothed.placement)
         with tf.GradientTape() as tape, contextlib.ExitStack() as mixing:
-            if batch is not None and self.smoothed.at:
-                mixing.enter_context(self.smoothed.mixing(batch.inputs))
-            elif batch is not None:
+            mixing.enter_context(
+                self.smoothed.in_a_step(batch.inputs if batch else None, self._weighs_places)
+            )
+            if batch is not None and not self.smoothed.at:
                 x = batch.inputs(x)
             y_pred, draws = self._training_outputs(x)
             labels, weight = y, sample_weight
-            interceptor: keras_internals.LossInterceptor | None = None
+            has_gaps = any(get_seen(part) is not None for part in keras.tree.flatten(y_pred))
+            interceptor: keras_internals.LossInterceptor | None = unseen.loss if has_gaps else None
             if batch is not None and y is not None:
                 if isinstance(weight, dict) and isinstance(y_pred, list | tuple):
                     weight = [weight.get(name) for name in self.output_names]
@@ -232,7 +246,20 @@ class KCM(TaskInputs, keras_internals.Trainer):
         else:
             warnings.warn("The model has no trainable weights.", stacklevel=1)
         replica.pool_statistics(batch_norms(self.base))
+        if batch is not None:
+            y, sample_weight = batch.pasted((y, sample_weight))
+        if has_gaps:
+            names = getattr(self.base, "output_names", ())
+            y, y_pred, sample_weight = unseen.for_metrics(y, y_pred, sample_weight, names)
         return replicas.reducible(self.compute_metrics(x, y, y_pred, sample_weight))
+
+    @property
+    def _weighs_places(self) -> bool:
+        """Whether the outputs go straight to the compiled losses and metrics."""
+        names = "call", "compute_loss", "compute_metrics"
+        return self.loss is not None and all(
+            getattr(type(self), n) is getattr(KCM, n) for n in names
+        )
 
     def _training_outputs(self, x: Tensors) -> tuple[Tensors, tf.Tensor | None]:
         """The averaged outputs and, for `consistency`, those of each draw."""

@@ -1,4 +1,6 @@
-"""What Mixup has to know of a compiled loss."""
+"""What Mixup and views have to know of a compiled loss."""
+
+from typing import Any
 
 import keras
 import numpy as np
@@ -6,6 +8,7 @@ import tensorflow as tf
 
 from keras_kcm._core.keras_internals import ThrowawayScope
 from keras_kcm._core.types import Tensors
+from keras_kcm.noise.base import Shape
 
 # Keras's losses on class indices, as classes and as functions.
 _SPARSE = {
@@ -21,6 +24,8 @@ _SPARSE = {
     "sparse_categorical_focal_crossentropy",
 }
 _HINGES = {"Hinge", "SquaredHinge", "hinge", "squared_hinge"}
+_BINARY = {"BinaryCrossentropy", "BinaryFocalCrossentropy"}
+_BINARY |= {"binary_crossentropy", "binary_focal_crossentropy"}
 _TRIAL_ROWS = 6
 
 
@@ -37,6 +42,23 @@ def is_sparse(loss: keras.Loss) -> bool:
 def guesses_signs(loss: keras.Loss) -> bool:
     """Whether it turns labels of 0 and 1 into -1 and +1, but only if the batch has no others."""
     return _is_one_of(loss, _HINGES)
+
+
+def is_binary(given: Any) -> bool:
+    """Whether that argument of `compile` asks yes or no of each output."""
+    loss = keras.losses.get(given)
+    return _is_one_of(loss, _BINARY) or any(loss is getattr(keras.losses, n) for n in _BINARY)
+
+
+def is_for_regression(given: Any, shape: Shape) -> bool:
+    """Whether that argument of `compile` is least where an output equals a target above 1."""
+    with tf.init_scope(), ThrowawayScope():
+        y = tf.fill([_TRIAL_ROWS, *(size or 3 for size in shape[1:])], 2.5)
+        try:
+            below, at, above = (np.sum(keras.losses.get(given)(y, y * k)) for k in (0.5, 1, 2))
+        except Exception:  # It takes labels of another kind.
+            return False
+    return bool(min(below, above) > at + 1e-3 * abs(at))
 
 
 def unreduced(loss: keras.Loss, y: Tensors, y_pred: Tensors) -> tf.Tensor | None:

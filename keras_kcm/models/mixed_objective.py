@@ -9,10 +9,11 @@ import tensorflow as tf
 from keras_kcm._core.keras_internals import ThrowawayScope, get_mask, with_mask
 from keras_kcm._core.types import Tensors
 from keras_kcm.layers import Mixup
+from keras_kcm.layers._draws.alignment import get_seen
 from keras_kcm.layers._draws.pairing import Pairing, as_float, to_rank
 from keras_kcm.layers._draws.placement import Placement
 from keras_kcm.layers._network.padding import marked_by, on_steps
-from keras_kcm.models import loss_traits
+from keras_kcm.models import loss_traits, unseen
 
 
 class MixedBatch:
@@ -70,7 +71,10 @@ class MixedBatch:
     ) -> tuple[Tensors, Tensors]:
         """Labels and weights that are blended, or the partner's with probability lambda."""
         labels, outputs = keras.tree.flatten(y), keras.tree.flatten(y_pred)
-        self._pairing.check_labels(y, weight)
+        # The few places of a feature map would often divide the number of classes.
+        on_pixels = not self._placement.is_cut
+        self._pairing.check_labels(y, weight, on_pixels)
+        self._pairing.check_labels(outputs * (len(labels) == len(outputs)), None, on_pixels)
         alike = len(labels) == len(outputs) and all(map(_has_shape_of, labels, outputs))
         blends = alike and (self._mode == "labels" or (self._mode == "auto" and not has_loss))
         if self._mode == "labels" and not (alike or has_loss):
@@ -87,6 +91,14 @@ class MixedBatch:
 
         return keras.tree.map_structure(stand_in, (y, weight))
 
+    def pasted(self, labels: Tensors) -> Tensors:
+        """What the metrics compare with: a label for each pixel follows that pixel."""
+
+        def own(x: tf.Tensor | None) -> tf.Tensor | None:
+            return self._pairing.swap(x) if x is not None and self._pairing.is_pasted(x) else x
+
+        return keras.tree.map_structure(own, labels)
+
     def loss(
         self, loss: keras.Loss, y: Tensors, y_pred: Tensors, weight: tf.Tensor | None
     ) -> tf.Tensor:
@@ -94,8 +106,9 @@ class MixedBatch:
         known = {id(mixed): original for mixed, original in self._originals}
         given = [x for x in keras.tree.flatten((y, weight)) if x is not None]
         if not all(id(x) in known for x in given):  # `compute_loss` made these from the stand-ins.
-            return loss(y, y_pred, weight)
+            return unseen.loss(loss, y, y_pred, weight)
         y, weight = keras.tree.map_structure(lambda x: known.get(id(x)), (y, weight))
+        y, y_pred, weight = unseen.masked(loss, y, y_pred, weight)
 
         values = loss_traits.unreduced(loss, y, y_pred)
         pairing = dataclasses.replace(self._pairing, unmixed=self._unmixed(y, y_pred, values))
@@ -139,6 +152,7 @@ class MixedBatch:
     def _unmixed(self, y: Tensors, y_pred: Tensors, values: tf.Tensor | None) -> tf.Tensor | None:
         """For an output with a label at each timestep, where either row is padding."""
         dense = isinstance(y, tf.Tensor) and isinstance(y_pred, tf.Tensor)
+        dense = dense and get_seen(y_pred) is None  # Its mask is not of padding.
         if not dense or (values is not None and len(values.shape) < 2) or len(y.shape) < 2:
             return None
         layers = self._placement.network.layers

@@ -11,7 +11,8 @@ from keras_kcm.noise.distributions import (
     TensorPolynomial,
     Uniform,
 )
-from keras_kcm.noise.transformations import Flip, Shift
+from keras_kcm.noise.resize import Resize
+from keras_kcm.noise.transformations import Flip, Rotate90, Shift
 
 __all__ = [
     "Compose",
@@ -22,6 +23,8 @@ __all__ = [
     "Laplace",
     "Noise",
     "Polynomial",
+    "Resize",
+    "Rotate90",
     "Shift",
     "TensorPolynomial",
     "Uniform",

@@ -1,5 +1,6 @@
 """Several noises, one after the other."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
@@ -8,8 +9,10 @@ import tensorflow as tf
 from keras_kcm._core.types import Config
 from keras_kcm.noise import config
 from keras_kcm.noise.base import Noise, Shape
+from keras_kcm.noise.resize import Resize
 from keras_kcm.noise.sampling import fold_in
 from keras_kcm.noise.spread import Column
+from keras_kcm.noise.transformations import Shift
 
 
 class Compose(Noise):
@@ -32,6 +35,12 @@ class Compose(Noise):
         kinds = [type(part).__name__ for part in self._parts if not part.additive]
         for kind in (kind for kind in kinds if kinds.count(kind) > 1):
             raise ValueError(f"`Compose` has two of `{kind}`, which would share draws. Keep one.")
+        after = itertools.dropwhile(lambda part: not isinstance(part, Resize), self._parts)
+        if any(part.additive or isinstance(part, Shift) for part in after):
+            raise ValueError(
+                "Shifts and additive noise are in pixels of the input as it is given. Put "
+                "`Resize` after them."
+            )
 
     @property
     def parts(self) -> tuple[Noise, ...]:

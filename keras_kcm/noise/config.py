@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_kcm.noise import distributions, transformations
+from keras_kcm.noise import distributions, resize, transformations
 from keras_kcm.noise.adapter import FromDistribution
 from keras_kcm.noise.base import Noise
 
@@ -23,6 +23,8 @@ CLASSES: dict[str, type[Noise]] = {
     "Gaussian": distributions.Gaussian,
     "Laplace": distributions.Laplace,
     "Polynomial": distributions.Polynomial,
+    "Resize": resize.Resize,
+    "Rotate90": transformations.Rotate90,
     "Shift": transformations.Shift,
     "TensorPolynomial": distributions.TensorPolynomial,
     "Uniform": distributions.Uniform,

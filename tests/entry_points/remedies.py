@@ -32,10 +32,10 @@ def frozen(base, options):
 
 
 def of_the_first_step(base, options):
-    first = layers.Lambda(lambda y: y[:, 0])
-    return replace(
-        base, model=keras.Sequential([keras.Input(base.x.shape[1:]), base.model, first])
-    ), options
+    first = layers.Lambda(lambda y: y[:, 0] if len(y.shape) == 3 else ops.mean(y, (1, 2)))
+    model = keras.Sequential([keras.Input(base.x.shape[1:]), base.model, first])
+    own = {"noise": lambda scale: scale, "options": {}} if base.options else {}
+    return replace(base, model=model, **own), options
 
 
 def with_one_input(base, options):

@@ -81,6 +81,7 @@ REFUSED = {
         "recurrent_dropout": "litert",
     },
     "returns `(n, classes)`": {
+        "aligned_masks": "attack certify vote",
         "ctc_loss": "attack certify vote",
         "masked_timesteps": "attack certify vote",
     },
@@ -100,11 +101,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def wrapped(base):
     noise = keras.tree.map_structure(lambda on: NOISE if on is not False else None, base.noisy)
-    return kcm.KCM(base.model, base.noise(noise), at=base.at)
+    return kcm.KCM(base.model, base.noise(noise), at=base.at, **base.options)
 
 
 def additive(base):
-    return wrapped(replace(base, noise=lambda scale: scale))
+    return wrapped(replace(base, noise=lambda scale: scale, options={}))
 
 
 def own_answer(base, x=None, model=None):

@@ -8,7 +8,7 @@ from keras import layers
 
 import keras_kcm as kcm
 from keras_kcm.applications.normalization import BatchNormalization
-from keras_kcm.noise import Compose, Flip, Shift
+from keras_kcm.noise import Compose, Flip, Resize, Rotate90, Shift
 from tests.export.models import FILES, FORMATS, IMAGES, export, run_file
 
 TOKENS = np.int32([[1, 2, 3], [3, 1, 0], [2, 0, 0]])
@@ -29,7 +29,40 @@ def embedded():
     return kcm.KCM(base, 0.5, mixup=0.2, at="embedding"), TOKENS
 
 
+def segmenting(noise, size=(None, None), **options):
+    steps = (
+        layers.Conv2D(4, 3, 2, "same", activation="tanh"),
+        layers.Conv2D(3, 1, activation="softmax"),
+    )
+    base = keras.Sequential([keras.Input((*size, 3), name="pixels"), *steps])
+    return kcm.KCM(base, inference_noise=noise, outputs="aligned", **options), IMAGES
+
+
+def of_volumes():
+    base = keras.Sequential(
+        [keras.Input((6, 3, 3, 2), name="pixels"), layers.Dense(2), layers.Softmax(1)]
+    )
+    views = Compose(Flip(axes=1), Rotate90(axes=(2, 3)), Shift(1, axes=(1, 2, 3)))
+    return kcm.KCM(base, views, outputs="aligned", inference_samples=10), IMAGES.reshape(
+        7, 6, 3, 3, 2
+    )
+
+
+def exiting():
+    keras.utils.set_random_seed(0)
+    steps = layers.Conv2D(4, 3), layers.Flatten(), layers.Dense(3, "softmax")
+    base = keras.Sequential([keras.Input((6, 6, 3), name="pixels"), *steps])
+    threshold = float(np.sort(np.max(base(IMAGES), 1))[3:5].mean())
+    return kcm.KCM(
+        base, Compose(Flip(), Shift(1)), inference_samples=6, early_exit=threshold
+    ), IMAGES
+
+
 MODELS = {
+    "turns and shifts of a mask": lambda: segmenting(Compose(Rotate90(), Shift(2)), (6, 6)),
+    "sizes of a mask": lambda: segmenting(Compose(Flip(), Resize(1, 1.4, multiple=2))),
+    "volumes": of_volumes,
+    "early exit": exiting,
     "views": viewed,
     "any size": lambda: viewed((None, None)),
     "chunked": lambda: viewed(chunk_size=2),
@@ -44,8 +77,11 @@ MODELS = {
 def test_the_export_answers_as_keras(name, format, tmp_path):
     model, x = MODELS[name]()
     path = export(model, tmp_path, format)
-    if format in FILES:
-        answer = run_file(path, x)
-    else:
-        (answer,) = tf.saved_model.load(path).signatures["serving_default"](tf.constant(x)).values()
-    np.testing.assert_allclose(answer, model(x), atol=1e-5)
+    serve = None if format in FILES else tf.saved_model.load(path)
+    # One row at a time, an early exit takes every view or none.
+    for rows in (x, *(x[:, None] if name == "early exit" else ())):
+        if serve:
+            (answer,) = serve.signatures["serving_default"](tf.constant(rows)).values()
+        np.testing.assert_allclose(
+            answer if serve else run_file(path, rows), model(rows), atol=1e-5
+        )

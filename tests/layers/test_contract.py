@@ -13,7 +13,7 @@ from keras import layers
 
 import keras_kcm as kcm
 from keras_kcm._core.keras_internals import all_layers
-from keras_kcm.noise import Compose, Flip, Shift
+from keras_kcm.noise import Compose, Flip, Resize, Rotate90, Shift
 from tests.helpers import ROOT, dense_net, graph, python, table
 
 X = table(7)[0]
@@ -60,10 +60,33 @@ CASES = [
     Case(
         kcm.layers.KernelConvoluted,
         lambda _: kcm.layers.KernelConvoluted(
-            layers.Flatten(), Compose(Flip(), Shift(1), 0.1), 3, inference_samples=6, chunk_size=4
+            layers.Conv2D(2, 2, padding="same"),
+            Compose(Flip(), Shift(1), 0.1),
+            3,
+            inference_samples=6,
+            chunk_size=4,
+            outputs="aligned",
         ),
         x=IMAGES,
         variant="-views",
+    ),
+    Case(
+        kcm.layers.KernelConvoluted,
+        lambda _: kcm.layers.KernelConvoluted(
+            layers.Conv2D(2, 2, padding="same", activation="softmax"),
+            Compose(Flip(axes=(1, 2)), Rotate90()),
+            inference_noise=Compose(Rotate90(), Resize(1, 1.5)),
+            outputs=["aligned"],
+        ),
+        x=IMAGES[:, :, :4],
+        variant="-turns-and-sizes",
+    ),
+    Case(
+        kcm.layers.KernelConvoluted,
+        lambda _: kcm.layers.KernelConvoluted(
+            dense_net(activation="softmax"), Shift(1, axes=1), early_exit=0.5
+        ),
+        variant="-early-exit",
     ),
     Case(
         kcm.layers.KernelConvoluted,

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from keras_kcm.layers import Mixup
+from keras_kcm.layers import CutMix, Mixup
 from keras_kcm.noise import beta
 from tests.helpers import assert_mean, graph
 
@@ -119,3 +119,9 @@ def test_declared_targets_are_blended():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("layer", [Mixup, CutMix])
+def test_alone_it_cannot_mix_losses(layer):
+    with pytest.raises(ValueError, match="needs the loss"):
+        layer(mix="losses")(np.zeros((2, 4, 4, 1), "float32"), np.eye(2, dtype="float32"))

@@ -29,6 +29,7 @@ OPTIONS = {
     "single": {"num_samples": 1},
 }
 HEAVY = {
+    "aligned_masks",
     "at_with_tensors_that_bypass",
     "attention",
     "augmentations_across_rows",
@@ -98,7 +99,8 @@ def test_a_wrapped_model_is_its_base(name, mode, options):
     def wrap(base):
         noise = keras.tree.map_structure(lambda on: NOISE if on is not False else None, base.noisy)
         mixup = FaintMixup() if base.mixer is kcm.layers.Mixup else base.mixer(1e-3, seed=0)
-        return kcm.KCM(base.model, base.noise(noise), mixup=mixup, at=base.at, **OPTIONS[options])
+        own = OPTIONS[options] | base.options
+        return kcm.KCM(base.model, base.noise(noise), mixup=mixup, at=base.at, **own)
 
     expected, actual = alone(name, mode), outcome(name, mode, wrap)
     assert actual.keys() == expected.keys()

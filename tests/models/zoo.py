@@ -29,6 +29,7 @@ class Base:
     noisy: object = None
     noise: Callable = lambda scale: scale
     at: str | None = None
+    options: dict = field(default_factory=dict)
     mixer: type = kcm.layers.Mixup
     fit: dict = field(default_factory=dict)
 
@@ -489,7 +490,7 @@ def views_and_the_fused_norm():
     steps = layers.Conv2D(2, 2), BatchNormalization(momentum=0.5), layers.Dropout(0.3)
     base = chain((4, 4, 2), *steps, x=plain_images())
     base.noise = lambda scale: kcm.noise.Compose(kcm.noise.Flip(), kcm.noise.Shift(1), scale)
-    return base
+    return replace(base, options={"outputs": "invariant"})
 
 
 @entry()
@@ -543,6 +544,26 @@ def keras_hub_task():
 def at_in_a_keras_hub_task():
     base = keras_hub_task()
     return replace(base, at=base.model.backbone.name)
+
+
+@entry()
+def aligned_masks():
+    """Each pixel is read alone, so that no view changes its answer."""
+    steps = layers.Conv2D(3, 1), BatchNormalization(momentum=0.5), layers.Softmax()
+    model = keras.Sequential([keras.Input((None, None, 2)), *steps])
+    views = kcm.noise.Flip(axes=(1, 2)), kcm.noise.Rotate90()
+    base = Base(model, data(4, 4, 2), classes(3, 4, 4), "sparse_categorical_crossentropy")
+    served = kcm.noise.Compose(*views, kcm.noise.Shift(1))
+    options = {"outputs": "aligned", "inference_noise": served}
+    return replace(base, noise=lambda scale: kcm.noise.Compose(*views, scale), options=options)
+
+
+@entry(NO_XLA)
+def a_series_with_an_early_exit():
+    base = chain((4, 2), layers.Conv1D(2, 2), x=plain_images()[:, 0])
+    base.y, base.loss = classes(2), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    base.noise = lambda scale: kcm.noise.Compose(kcm.noise.Shift(1, axes=1), scale)
+    return replace(base, options={"early_exit": 0.55})
 
 
 def in_each_rank(*names):

@@ -35,7 +35,7 @@ def views_of(noise, count, **options):
     return +Counter(dict(zip(keys, np.rint(count * shares[0]), strict=True)))
 
 
-@pytest.mark.parametrize("shape", [(5, 6, 2), (5, 6), (1, 2, 3)])
+@pytest.mark.parametrize("shape", [(5, 6, 2), (1, 2, 3)])
 def test_each_draw_is_what_numpy_makes(shape):
     x, noise = np.random.default_rng(0).random((40, *shape), np.float32), Compose(Flip(), Shift(3))
     flips, shifts = draws = noise.sample(x.shape, seed=1)
@@ -84,7 +84,7 @@ def test_parts_apply_in_order():
     offset = kcm.noise.Empirical([IMAGES[0]])
 
     def first_draw(*parts):
-        return kcm.layers.KernelConvoluted(layers.Flatten(), Compose(*parts), inference_samples=2)
+        return kcm.layers.KernelConvoluted(layers.Flatten(), Compose(*parts), outputs="invariant")
 
     def mean_with_mirror(x):
         return (x + x[:, :, ::-1]).reshape(3, -1) / 2
@@ -114,9 +114,9 @@ def test_training_is_unbiased_for_the_mean_over_all_views(options):
 def test_images_of_one_scene_stay_aligned_and_get_their_own_additive_noise():
     inputs = [keras.Input((5, 6, 2)), keras.Input((5, 6, 2))]
     gap = keras.Model(inputs, layers.Flatten()(layers.Subtract()(inputs)))
-    assert not np.any(kcm.KCM(gap, VIEWS)([IMAGES, IMAGES], training=True))
+    assert not np.any(kcm.KCM(gap, VIEWS, outputs="invariant")([IMAGES, IMAGES], training=True))
     x = np.repeat(IMAGES, 100, 0)
-    gaps = kcm.KCM(gap, Compose(Flip(), 0.1, 0.1))([x, x], training=True)
+    gaps = kcm.KCM(gap, Compose(Flip(), 0.1, 0.1), outputs="invariant")([x, x], training=True)
     assert_mean(np.square(gaps).ravel(), 4 * 0.1**2)
 
 
@@ -151,11 +151,7 @@ def segmenter(*shape):
     [
         (lambda: kcm.KCM(segmenter((5, 6, 2)), VIEWS), "spatial axes"),
         (lambda: kcm.layers.KernelConvoluted(layers.Conv2D(1, 1), Flip())(IMAGES), "spatial axes"),
-        (lambda: kcm.KCM(network((4,)), Shift(1)), "needs images"),
-        (
-            lambda: kcm.KCM(network((4, 4), layers.Masking()), Flip())(IMAGES[:, :4, :4, 0]),
-            "padding",
-        ),
+        (lambda: kcm.KCM(network((4,)), Shift(1)), "Name its `axes`"),
         (lambda: Shift(0.1), "whole number"),
         (lambda: kcm.robustness.certify(kcm.KCM(network(), Flip()), IMAGES), "additive"),
         (lambda: kcm.robustness.predict(network(), IMAGES, noise=Compose(Flip(), 1)), "additive"),

@@ -5,6 +5,7 @@ effects, so each starts from the same state and the same seeds. Draw 0 comes las
 call. It alone moves the state, adds `add_loss` terms and supplies the output masks.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from keras_kcm._core.keras_internals import (
 )
 from keras_kcm._core.types import Tensors
 from keras_kcm.layers._draws import probabilities
+from keras_kcm.layers._draws.alignment import get_seen, with_seen
 
 # The gradient of a graph loop copies activations to and from a stack, so short ones are unrolled.
 _MAX_UNROLLED = 8
@@ -30,7 +32,8 @@ _VALUES_PER_PASS = 2**25  # In its largest tensor, unless `chunk_size` is given:
 # (first draw, number of draws) -> the outputs under those draws, stacked along the batch axis
 Evaluate = Callable[[int | tf.Tensor, int], Tensors]
 # By the position of each output: its sum over some draws and, if it has logits, the logarithms of
-# the sums of the exponentials of its two `probabilities.log_terms`.
+# the sums of the exponentials of its two `probabilities.log_terms`. By `~position`, how many of
+# those draws saw each place of an aligned output.
 Sums = dict[int, list[tf.Tensor]]
 
 
@@ -65,15 +68,16 @@ def schedule(
     with_gradient: int,
     chunk_size: int | None,
     values_per_draw: int,
+    resizes: bool,
 ) -> tuple[Passes, Passes]:
     """Divides draws 1 to `total - 1` into those that carry a gradient and those that do not."""
     limit = (chunk_size or max(_VALUES_PER_PASS // values_per_draw, 1)) if stackable else 1
-    # Replicas cannot communicate inside a loop.
-    synchronized = training and any(norm.synchronized for norm in batch_norms(network))
-    unroll = synchronized or ((training or not chunk_size) and with_gradient <= _MAX_UNROLLED)
+    # Replicas cannot communicate inside a loop, and its passes have one size.
+    no_loop = resizes or (training and any(norm.synchronized for norm in batch_norms(network)))
+    unroll = no_loop or ((training or not chunk_size) and with_gradient <= _MAX_UNROLLED)
     return (
         Passes.split(1, with_gradient, None if training and stackable else limit, unroll),
-        Passes.split(with_gradient, total, limit, synchronized),
+        Passes.split(with_gradient, total, limit, no_loop),
     )
 
 
@@ -82,7 +86,11 @@ def average(
     passes: tuple[Passes, Passes],
     class_axes: Mapping[int, probabilities.ClassAxes],
 ) -> Tensors:
-    """The mean over all draws. Its gradient is estimated from the first passes and draw 0."""
+    """The mean over all draws. Its gradient is estimated from the first passes and draw 0.
+
+    A place of an aligned output is the mean of the draws that saw it, and has draw 0's value if
+    there are none.
+    """
     tracked, free = passes
     if not tracked.count and not free.count:
         return evaluate(0, 1)
@@ -97,6 +105,10 @@ def average(
                 found[index] = [_averageable(y, index)]
                 if (logits := get_logits(y)) is not None:
                     found[index] += probabilities.log_terms(_widen(logits), axes(index, y))
+            if (seen := get_seen(y)) is not None:
+                nothing = 0.0, *[probabilities.LOG_OF_ZERO] * 2
+                found[index] = list(map(functools.partial(tf.where, seen), found[index], nothing))
+                found[~index] = [tf.cast(seen, found[index][0].dtype)]
         return found
 
     def discarded(start: int | tf.Tensor, size: int) -> Sums:
@@ -112,10 +124,13 @@ def average(
     tracked_sums = _add(terms(outputs), tracked_sums)
     all_sums = _add(tracked_sums, free_sums)
 
-    results = keras.tree.flatten(outputs)
-    for index, sums in tracked_sums.items():
-        first = results[index]
-        mean, *logs = _means(sums, free.start, all_sums[index], free.start + free.count)
+    results, total = keras.tree.flatten(outputs), free.start + free.count
+    for index in (index for index in tracked_sums if index >= 0):
+        first, seen = results[index], None
+        mean, *logs = _means(tracked_sums[index], free.start, all_sums[index], total)
+        if ~index in all_sums:  # The logits are a ratio of two means, and need no such factor.
+            seen = (counts := all_sums[~index][0]) > 0
+            mean *= total / tf.maximum(counts, 1)
         # A logit that is masked with the least float overflows the sum, and ONNX makes that NaN.
         mean = tf.clip_by_value(mean, mean.dtype.min, mean.dtype.max)
         mean = tf.where(tf.abs(_widen(first)) > 1e-8 * mean.dtype.max, _widen(first), mean)
@@ -125,12 +140,18 @@ def average(
             logits = tf.cast(logs[0] - logs[1], first.dtype)
             logits.set_shape(first.shape)
             mean = probabilities.averaged(mean, logits, axes(index, first))
-        results[index] = with_mask(mean, get_mask(first))
+        mean = with_mask(mean, get_mask(first))
+        if seen is not None:
+            mean = with_seen(probabilities.chosen(seen, mean, first), seen)
+        results[index] = mean
     return keras.tree.pack_sequence_as(outputs, results)
 
 
 def each_draw(evaluate: Evaluate, total: int, size: int) -> Tensors:
-    """The outputs of all draws along a new first axis, from passes of up to `size` draws."""
+    """The outputs of all draws along a new first axis, from passes of up to `size` draws.
+
+    Where a draw did not see a place of an aligned output, it has the mean of those that did.
+    """
     passes = []
     for start in range(1, total, size):
         with ThrowawayScope():
@@ -146,10 +167,13 @@ def each_draw(evaluate: Evaluate, total: int, size: int) -> Tensors:
         return tf.ensure_shape(tf.concat(rows, 0), [total, *parts[0].shape])
 
     def joined(*parts: tf.Tensor) -> tf.Tensor:
-        logits = list(map(get_logits, parts))
-        return (
-            stacked(*parts) if logits[0] is None else with_logits(stacked(*parts), stacked(*logits))
-        )
+        values, logits = stacked(*parts), list(map(get_logits, parts))
+        if get_seen(parts[0]) is None:
+            return values if logits[0] is None else with_logits(values, stacked(*logits))
+        seen = stacked(*map(get_seen, parts))
+        counts = tf.reduce_sum(tf.cast(seen, values.dtype), 0)
+        mean = tf.reduce_sum(tf.where(seen, values, 0), 0) / tf.maximum(counts, 1)
+        return with_seen(tf.where(seen, values, mean), counts > 0)
 
     return keras.tree.map_structure(joined, *(outputs for _, outputs in passes))
 

@@ -11,9 +11,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm.noise import sampling
+from keras_kcm.noise import Resize, sampling, stored_views
 from keras_kcm.noise.base import Noise, Shape, Size
-from keras_kcm.noise.transformations import Flip, Transformation
+from keras_kcm.noise.transformations import View
 
 _MAX_BYTES, _MAX_VIEWS = 2**31, 2**20
 _TILE = 32  # The stored length of an axis whose size varies.
@@ -107,11 +107,13 @@ def draw(
         raise ValueError(
             f"{count} stored views are above the limit of {_MAX_VIEWS}. Lower `inference_samples`."
         )
-    with_flip = any(isinstance(part, Flip) for part in noise.parts)
+    views = {} if noise.additive else stored_views.draws(noise, example_shape, count)
     streams = sampling.streams(noise, input_index)
     for index, part in enumerate(noise.parts):
-        if isinstance(part, Transformation):
-            values = part.stored(count, with_flip).astype(dtype)
+        if isinstance(part, Resize):  # A graph has to know its sizes, so they are no weights.
+            continue
+        if isinstance(part, View):
+            values = views[part].astype(dtype)
         else:
             own = random.getrandbits(31) if seed is None else seed + 7919 * streams[index]
             values = sampling.fixed_offsets(scheme, part, shape, count, own, dtype)

@@ -34,8 +34,8 @@ class Pairing:
         """Whether each entry of `mix(x)` and `swap(x)` comes from where the image's pixel does."""
         return False
 
-    def check_labels(self, y: Tensors, weight: Tensors) -> None:
-        """Raises if they cannot follow the inputs."""
+    def check_labels(self, y: Tensors, weight: Tensors, on_pixels: bool = True) -> None:
+        """Raises if they cannot follow the inputs, or else the feature maps, that are mixed."""
 
     def mix(self, x: tf.Tensor) -> tf.Tensor:
         x = as_float(x)

@@ -3,7 +3,8 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -14,12 +15,14 @@ from keras_kcm._core.export_mode import is_exporting
 from keras_kcm._core.images import has_spatial_axes
 from keras_kcm._core.keras_internals import get_mask, with_mask
 from keras_kcm._core.types import Config, Specs, Tensors
-from keras_kcm.layers._draws import offsets, stacking
+from keras_kcm.layers._draws import alignment, offsets, stacking
 from keras_kcm.layers._network import tf32
 from keras_kcm.layers._network.facts import Facts
 from keras_kcm.layers._network.network import Network
-from keras_kcm.noise import sampling
+from keras_kcm.noise import Compose, Flip, Resize, Shift, sampling, stored_views
 from keras_kcm.noise.base import Noise
+from keras_kcm.noise.config import as_noise
+from keras_kcm.noise.transformations import View
 
 # For each input, the parts of its noise with their draws.
 Sources = list[list[tuple[Noise, sampling.Draws]]]
@@ -28,12 +31,16 @@ _RESTORING = contextvars.ContextVar("restoring", default=False)
 
 @contextlib.contextmanager
 def restoring() -> Iterator[None]:
-    """Meanwhile no input is refused as indices: a stored model opens whatever is learned later."""
+    """Meanwhile the newer refusals rest: a stored model opens whatever is learned later."""
     token = _RESTORING.set(True)
     try:
         yield
     finally:
         _RESTORING.reset(token)
+
+
+def is_restoring() -> bool:
+    return _RESTORING.get()
 
 
 class Placement:
@@ -45,6 +52,8 @@ class Placement:
         is_stored: Whether it is of a model that is being loaded, which no new refusal applies to.
         is_cut: Whether `network` is the half after a cut.
         prefix: Tells its stored offsets from those of another placement in the same layer.
+        views: The parts that move an input. With `alignment`, all are of the input `moved`.
+        alignment: How the outputs are moved back, if `outputs` says that any is to be.
     """
 
     def __init__(
@@ -56,18 +65,62 @@ class Placement:
         *,
         is_cut: bool = False,
         prefix: str = "",
+        outputs: Any = None,
     ) -> None:
+        self.is_stored, self.outputs = is_restoring(), outputs
+        if self.is_stored:
+            noises = list(map(_with_stored_axes, noises, keras.tree.flatten(specs)))
         self.network, self.noises, self.specs, self.dtype = network, noises, specs, dtype
         self.is_cut, self.prefix = is_cut, prefix
         each = [noise.parts if noise else () for noise in noises]
         self.parts = [part for own in each for part in own]
         self._is_noisy = [any(part.additive for part in own) for own in each]
-        self.is_stored = _RESTORING.get()
+        views = [[part for part in own if isinstance(part, View)] for own in each]
+        self.views = [view for own in views for view in own]
+        self.moved = next((index for index, own in enumerate(views) if own), 0)
+        self.resizes = any(isinstance(view, Resize) for view in self.views)
         if self.parts:
             self.check(self.facts(specs))
         if network.declared is not None:
-            check_outputs(self.parts, network.function.outputs)
+            self.check_outputs(network.function.outputs, self.facts(specs) if self.views else None)
+        self.alignment = self._aligned(views)
         self._spreads = list(map(self._spread, noises, keras.tree.flatten(specs)))
+
+    def _aligned(self, views: list[list[View]]) -> alignment.Alignment | None:
+        if not self.views or not (self.outputs or self.resizes):
+            return None
+        found = None
+        if self.outputs:
+            shapes, forms = self.network.forms(self.specs)
+            found = alignment.Alignment(self.outputs, forms, views[self.moved], shapes[self.moved])
+            found = found if found.maps else None
+        flat = keras.tree.flatten(self.specs)
+        sizes = {
+            (*own, *(x.shape[a] for view in own for a in view.axes_in(x.shape[1:]) if found))
+            for own, x in zip(views, flat, strict=True)
+            if own
+        }
+        if len(sizes) > 1 and (found or self.resizes):
+            raise ValueError(
+                "For aligned outputs or `Resize`, the inputs that are moved must have the same "
+                "views, and the same size along their axes. Give the others additive noise."
+            )
+        if found and found.step > 1:
+            self.noises = [_in_steps(noise, found.step) for noise in self.noises]
+        return found
+
+    def check_outputs(self, outputs: Tensors, facts: Facts | None) -> None:
+        """Raises if views would average different places of an output that nothing is stated of."""
+        if not (self.views and facts) or self.outputs:
+            return
+        # A dense decoder shows its map by nothing but its number of units.
+        view, shape = self.views[0], keras.tree.flatten(self.specs)[self.moved].shape
+        places = [shape[axis] for axis in view.image_axes or view.axes_in(shape[1:])]
+        sizes = {math.prod(own) for own in (places, shape[1:]) if all(own)} - {1}
+        for index, y in enumerate(keras.tree.flatten(outputs)):
+            if y is not None:
+                is_flattened = index in facts.flattened or bool(sizes & set(y.shape[1:]))
+                alignment.require_stated(view, y.shape, is_flattened and not self.is_stored)
 
     def check(self, facts: Facts) -> None:
         """Raises if a noise does not suit its input."""
@@ -76,6 +129,9 @@ class Placement:
         ):
             for part in noise.parts if noise else ():
                 self._check(part, index, spec, facts.discrete[index])
+                is_masked = facts.padding[index] or facts.masks[index]
+                if is_masked and not (part.additive or self.is_stored):
+                    raise ValueError(stacking.moves_padding(part))
 
     def _check(self, noise: Noise, index: int, spec: Specs, discrete: np.ndarray) -> None:
         if not np.all(discrete):
@@ -92,6 +148,15 @@ class Placement:
                 f"flags or text, as an Embedding does. Leave that out with {remedy}, "
                 f"{self.advice_on_indices}"
             )
+        declared = keras.tree.flatten(self.network.declared)
+        if isinstance(noise, Resize) and self.network.declared is not None:
+            shape = declared[index].shape
+            if any(shape[axis] for axis in noise.image_axes):
+                raise ValueError(
+                    f"`Resize` needs a base for images of any size, but '{self.network.name}' "
+                    f"takes {shape[1:]}. Build it on a `keras.Input` with None for the height and "
+                    "the width, and copy its weights with `set_weights`."
+                )
         bypassing = keras.tree.flatten(self.specs)[1:] if self.is_cut else []
         if not noise.additive and any(has_spatial_axes(x.shape) for x in bypassing):
             raise ValueError(
@@ -168,6 +233,19 @@ class Placement:
                 found |= offsets.draw(noise, index, spec.shape[1:], **options)
         return found
 
+    def stored_views(self, count: int) -> dict[View, np.ndarray]:
+        """The draws of each view of the input `moved`, at fixed inference."""
+        noise, spec = self.noises[self.moved], keras.tree.flatten(self.specs)[self.moved]
+        return stored_views.draws(noise, spec.shape[1:], count) if noise and self.views else {}
+
+    def resized(self, inputs: Tensors, factor: float) -> Tensors:
+        def resize(x: tf.Tensor, noise: Noise | None) -> tf.Tensor:
+            views = [part for part in noise.parts if isinstance(part, Resize)] if noise else []
+            return views[0].apply(x, [[factor]]) if views and x is not None else x
+
+        flat = list(map(resize, keras.tree.flatten(inputs), self.noises))
+        return keras.tree.pack_sequence_as(inputs, flat)
+
     def sources(
         self,
         inputs: Tensors,
@@ -186,7 +264,8 @@ class Placement:
             rows, *example_shape = keras.ops.shape(x)
             shape = [1 if share_noise else rows, *example_shape]
             for position, stream in enumerate(sampling.streams(noise, index)):
-                part = noise.parts[position]
+                if isinstance(part := noise.parts[position], Resize):
+                    continue
                 if seed is None:
                     kept = stored[offsets.key(self.prefix, index, position)]
                     yield part, kept.draws(part.draw_shape(example_shape))
@@ -207,13 +286,19 @@ def perturbed(
     return keras.tree.pack_sequence_as(inputs, flat)
 
 
-def check_outputs(parts: Sequence[Noise], outputs: Tensors) -> None:
-    """Raises if a transformation among `parts` would leave the outputs' positions unaligned."""
-    moving = [part for part in parts if not part.additive]
-    for y in keras.tree.flatten(outputs) if moving else ():
-        if y is not None and has_spatial_axes(y.shape):
-            raise ValueError(
-                f"{moving[0]!r} moves the image, and an output of shape {tuple(y.shape)} has "
-                "spatial axes, whose average would be of different places. Use additive noise, or "
-                "wrap a model that returns a vector for each image."
-            )
+def _in_steps(noise: Noise | None, step: int) -> Noise | None:
+    parts = noise.parts if noise else ()
+    return as_noise(Compose(*(p.in_steps(step) if isinstance(p, Shift) else p for p in parts)))
+
+
+def _with_stored_axes(noise: Noise | None, spec: keras.KerasTensor) -> Noise | None:
+    """Format 2 took an example of two axes for a grayscale image, and did not store that."""
+
+    def migrated(part: Noise) -> Noise:
+        if not isinstance(part, View) or part.axes:
+            return part
+        return Shift(part.pixels, axes=(1, 2)) if isinstance(part, Shift) else Flip(axes=2)
+
+    if noise is None or noise.additive or len(spec.shape) != 3:
+        return noise
+    return as_noise(Compose(*map(migrated, noise.parts)))

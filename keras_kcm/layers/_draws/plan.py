@@ -41,6 +41,7 @@ class Plans:
 
     Attributes:
         network: All of the wrapped layer.
+        place: Tells the stored draws of inference from those of the same noise elsewhere.
     """
 
     def __init__(
@@ -51,8 +52,9 @@ class Plans:
         at: str | None,
         specs: Specs,
         dtype: str,
+        outputs: Any,
     ) -> None:
-        self._layer, self._specs, self._dtype = layer, specs, dtype
+        self._layer, self._specs, self._dtype, self._outputs = layer, specs, dtype, outputs
         noises = noise_per_input(layer, None if at else noise, specs)
         self._is_noisy = [own is not None for own in noises]
         self.network = Network(layer)
@@ -69,10 +71,15 @@ class Plans:
         self.training = self.inference = self._after_the_cut(noise) if at else self._on_input(noise)
         if inference_noise != SAME:
             self.inference = (self._split if at else self._on_input)(inference_noise)
+        placed, self.place = self.inference.placed, at or ""
+        self.place += ", with views of the input" * bool(at and placed.views and not placed.is_cut)
+        if placed.alignment and placed.alignment.step > 1:
+            self.place += f", in steps of {placed.alignment.step}"
 
     def _on_input(self, noise: Any, prefix: str = "") -> Plan:
         noises = noise_per_input(self._layer, noise, self._specs)
-        return Plan(Placement(self.network, noises, self._specs, self._dtype, prefix=prefix))
+        options = {"prefix": prefix, "outputs": self._outputs}
+        return Plan(Placement(self.network, noises, self._specs, self._dtype, **options))
 
     def _after_the_cut(self, noise: Any) -> Plan:
         assert self._halves
@@ -80,7 +87,8 @@ class Plans:
         flat = keras.tree.flatten(back.declared)
         dtype = "float64" if flat[0].dtype == "float64" else self._dtype
         noises = [noise, *[None] * (len(flat) - 1)]
-        return Plan(Placement(back, noises, back.declared, dtype, is_cut=True), front)
+        placed = Placement(back, noises, back.declared, dtype, is_cut=True, outputs=self._outputs)
+        return Plan(placed, front)
 
     def _split(self, noise: Any) -> Plan:
         """Views act on the input, and additive noise after the cut."""

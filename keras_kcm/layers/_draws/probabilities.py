@@ -12,11 +12,11 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from keras_kcm._core.keras_internals import get_logits, with_logits
+from keras_kcm._core.keras_internals import get_logits, get_mask, with_logits, with_mask
 
 # The axes of a softmax, counted from the end. A sigmoid has none.
 ClassAxes: TypeAlias = tuple[int, ...]
-_LOG_OF_ZERO = -1e30  # Minus infinity would make differences NaN.
+LOG_OF_ZERO = -1e30  # Minus infinity would make differences NaN.
 
 
 def log_terms(logits: tf.Tensor, axes: ClassAxes) -> list[tf.Tensor]:
@@ -25,7 +25,7 @@ def log_terms(logits: tf.Tensor, axes: ClassAxes) -> list[tf.Tensor]:
         terms = [logits - (normaliser := log_sum(logits, axes)), -normaliser]
     else:
         terms = [-tf.nn.softplus(-logits), -tf.nn.softplus(logits)]
-    return [tf.maximum(term, _LOG_OF_ZERO) for term in terms]
+    return [tf.maximum(term, LOG_OF_ZERO) for term in terms]
 
 
 def log_sum(x: tf.Tensor, axes: ClassAxes) -> tf.Tensor:
@@ -38,6 +38,14 @@ def averaged(mean: tf.Tensor, logits: tf.Tensor, axes: ClassAxes) -> tf.Tensor:
     """Marks a mean of probabilities with its logits, for losses and for an outer average."""
     mean.class_axes = axes
     return with_logits(mean, logits)
+
+
+def chosen(where: tf.Tensor, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """`tf.where` for two outputs, with their logits and the first one's mask."""
+    result = with_mask(tf.where(where, first, tf.cast(second, first.dtype)), get_mask(first))
+    if (logits := get_logits(first)) is None or (other := get_logits(second)) is None:
+        return result
+    return averaged(result, tf.where(where, logits, other), getattr(first, "class_axes", (-1,)))
 
 
 def class_axes(output: tf.Tensor) -> ClassAxes:

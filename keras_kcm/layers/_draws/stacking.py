@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_kcm._core.keras_internals import get_mask, with_mask
 from keras_kcm.layers._network.padding import Padding
-from keras_kcm.noise.base import Noise
+from keras_kcm.noise.base import Noise, Size
 from keras_kcm.noise.sampling import Draws
 
 
@@ -40,13 +40,22 @@ def perturb(
             stacked = noise.apply(stacked, drawn)
             continue
         if padding is not None or mask is not None:
-            raise ValueError(f"{noise!r} would move a masked input's padding. Use additive noise.")
+            raise ValueError(moves_padding(noise))
         is_first = stacked is unmoved
         images = _repeat(x, count) if is_first else tf.reshape(stacked, [batch, *example_shape])
-        size = drawn.shape[-1]
-        drawn = tf.reshape(tf.broadcast_to(drawn, [count, rows, size]), [-1, size])
+        drawn = for_each_row(drawn, count, rows)
         stacked = tf.reshape(noise.apply(images, drawn), [count, rows, *example_shape])
     return with_mask(tf.reshape(stacked, [batch, *example_shape]), mask)
+
+
+def for_each_row(drawn: tf.Tensor, count: int, rows: Size) -> tf.Tensor:
+    """A view's draws, which the rows may share, for each row of the stacked batch."""
+    size = drawn.shape[-1]
+    return tf.reshape(tf.broadcast_to(drawn, [count, rows, size]), [-1, size])
+
+
+def moves_padding(view: Noise) -> str:
+    return f"{view!r} would move a masked input's padding. Use additive noise."
 
 
 def _repeat(x: tf.Tensor | None, count: int) -> tf.Tensor | None:

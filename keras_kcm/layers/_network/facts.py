@@ -38,6 +38,7 @@ class Facts:
         output_dtypes: Those that the outputs have without that.
         class_axes: Of the outputs that are probabilities with logits attached.
         activations: `"softmax"`, `"sigmoid"`, `"linear"` or None.
+        flattened: The positions of the outputs that are maps with their axes merged.
         rows: What a row's output depends on.
         width: The most values for one row in any tensor, as far as their shapes are known.
         is_random: Whether it draws random numbers.
@@ -56,6 +57,7 @@ class Facts:
     output_dtypes: dict[int, tf.DType]
     class_axes: dict[int, ClassAxes] = field(default_factory=dict)
     activations: dict[int, str | None] = field(default_factory=dict)
+    flattened: frozenset[int] = frozenset()
     rows: Rows = Rows.UNKNOWN
     width: int = 1
     is_random: bool = False
@@ -120,6 +122,7 @@ def from_a_trace(
         output_dtypes={index: y.dtype for index, y in dense.items()},
         class_axes={index: found for index, found in axes.items() if found is not None},
         activations={index: outputs.activation(trace, y) for index, y in dense.items()},
+        flattened=frozenset(i for i, y in dense.items() if outputs.unflattened(trace, y)),
         rows=reach,
         width=_width(trace),
         is_random=any("Random" in name or name.endswith("Multinomial") for name in types),

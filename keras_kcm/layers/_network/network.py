@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +15,14 @@ import tensorflow as tf
 
 from keras_kcm._core.keras_internals import all_layers, get_mask, with_mask
 from keras_kcm._core.types import Specs, Tensors
-from keras_kcm.layers._network import cut, graph, precision, probe
+from keras_kcm.layers._network import cut, graph, outputs, precision, probe
 from keras_kcm.layers._network.facts import Facts, from_a_trace
 from keras_kcm.layers._network.inputs import conform, declared_inputs
 from keras_kcm.layers._network.preprocessor import Preprocessed, has_preprocessor
 from keras_kcm.layers._network.trace import Trace, in_a_thread
+
+# For the axes of any size, in turn: sizes that most strides divide. A trace costs no memory.
+_TRACED_SIZE, _RUN_SIZE = 1920, 64
 
 
 class Network:
@@ -110,6 +114,41 @@ class Network:
                 job = functools.partial(self._find, function, layers, inputs, noisy)
                 self._facts[key] = in_a_thread(job, layers)
             return self._facts[key]
+
+    def forms(self, specs: Specs) -> tuple[list[tuple[int, ...]], list[outputs.Form]]:
+        """The shapes of flat trial inputs like `specs`, and the forms of their outputs."""
+
+        def sized(unit: int) -> Specs:
+            def one(spec: keras.KerasTensor) -> keras.KerasTensor:
+                sizes = itertools.count(unit, unit)
+                shape = [spec.shape[0] or 1, *(n or next(sizes) for n in spec.shape[1:])]
+                return keras.KerasTensor(shape, "float32" if spec.dtype == "uint8" else spec.dtype)
+
+            return keras.tree.map_structure(one, specs)
+
+        def find() -> tuple[list[tuple[int, ...]], list[outputs.Form]]:
+            found: list[Tensors] = []
+
+            def function(inputs: Tensors) -> Tensors:
+                found.append(self(inputs))
+                return found[-1]
+
+            try:
+                trace = Trace(function, given := sized(_TRACED_SIZE))
+                for y in trace.outputs:
+                    y.shape[1:].assert_is_fully_defined()
+                maps = [outputs.unflattened(trace, y) for y in trace.outputs]
+            except Exception:  # The user's code may need real values, or hide its sizes.
+                function(probe.ones_like(given := sized(_RUN_SIZE)))
+                maps = [None] * len(keras.tree.flatten(found[-1]))
+            paths, flat = zip(*keras.tree.flatten_with_path(found[-1]), strict=True)
+            names = ["/".join(map(str, path)) or "output" for path in paths]
+            if not isinstance(found[-1], dict):
+                names = getattr(self._graph, "output_names", names)
+            forms = map(outputs.Form, names, (tuple(y.shape) for y in flat), maps)
+            return [tuple(x.shape) for x in keras.tree.flatten(given)], list(forms)
+
+        return in_a_thread(find, self.layers)
 
     def _find(
         self,

@@ -1,13 +1,25 @@
-"""Which outputs of a network are probabilities, and which come straight from a linear layer."""
+"""Which outputs of a network are probabilities, come from a linear layer, or are flattened maps."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
+from keras_kcm._core.images import has_spatial_axes
 from keras_kcm._core.keras_internals import get_logits
 from keras_kcm.layers._draws.probabilities import ClassAxes, best_fit
 from keras_kcm.layers._network.trace import Trace
 
 _RESHAPING = {"Cast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze"}
+
+
+@dataclass(frozen=True)
+class Form:
+    """The shape of one output, and that of the map that it was flattened from, if it was."""
+
+    name: str
+    shape: tuple[int, ...]
+    unflattened: tuple[int, ...] | None = None
 
 
 def class_axes(trace: Trace, output: tf.Tensor) -> ClassAxes | None:
@@ -29,3 +41,24 @@ def activation(trace: Trace, output: tf.Tensor) -> str | None:
         *_, source = trace.history(source.op.inputs[0], _RESHAPING)
     is_product = source.op.type == "Einsum" or "MatMul" in source.op.type
     return "linear" if is_product and trace.is_weighed(source.op) else None
+
+
+def unflattened(trace: Trace, output: tf.Tensor) -> tuple[int, ...] | None:
+    """The shape of the map that was reshaped to fewer axes, and since changed entry by entry."""
+    reached, rank = trace.reached(trace.inputs), output.shape.rank or 0
+    # A map that has only lost an axis of 1, as within a 1-D convolution, is still a map.
+    own = _sizes(output) if rank > 2 else None
+    source: tf.Tensor | None = output
+    while rank and source is not None:
+        for x in trace.history(source, _RESHAPING):
+            if (x.shape.rank or 0) > rank and has_spatial_axes(x.shape) and _sizes(x) != own:
+                return tuple(x.shape)
+        is_product = x.op.type == "Einsum" or "MatMul" in x.op.type
+        alike = (y for y in x.op.inputs if id(y) in reached and _sizes(y) == _sizes(x))
+        source = None if is_product else next(alike, None)
+    return None
+
+
+def _sizes(x: tf.Tensor) -> list[int]:
+    """Of an example's axes other than those of 1, in rising order. 0 is any size."""
+    return sorted(size or 0 for size in x.shape[1:] if size != 1) if x.shape.rank else [-1]

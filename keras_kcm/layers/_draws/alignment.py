@@ -1,0 +1,261 @@
+"""Outputs that are maps of the input, and how each draw's is moved back before the mean."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_kcm._core import arguments
+from keras_kcm._core.images import has_spatial_axes
+from keras_kcm._core.keras_internals import get_logits, get_mask, with_mask
+from keras_kcm._core.types import Tensors
+from keras_kcm.layers._draws import probabilities
+from keras_kcm.layers._network.outputs import Form
+from keras_kcm.noise.base import Size
+from keras_kcm.noise.resize import Resize, resized
+from keras_kcm.noise.transformations import Axes, Rotate90, Shift, Transformation, View
+
+KINDS = ("aligned", "invariant")
+HOW_TO_STATE = (
+    'Pass `outputs="aligned"` for a mask, a heat map or an image, whose draws are then moved back, '
+    'or `outputs="invariant"` for what does not move with the input. A dict or list gives each '
+    "output its own. Coordinates, such as keypoints and boxes, are not supported."
+)
+# Each transformation of one pass, in order, with its draw for each row.
+Moves = Sequence[tuple[Transformation, tf.Tensor]]
+
+
+def checked(outputs: Any) -> Any:
+    """The `outputs` argument as JSON values."""
+    if isinstance(outputs, Mapping):
+        return {name: arguments.choice("outputs", kind, KINDS) for name, kind in outputs.items()}
+    if isinstance(outputs, list | tuple):
+        return [arguments.choice("outputs", kind, KINDS) for kind in outputs]
+    return None if outputs is None else arguments.choice("outputs", outputs, KINDS)
+
+
+def require_stated(view: View, shape: Sequence[int | None], is_flattened: bool = False) -> None:
+    """Raises if an output of which nothing is stated may be a map."""
+    if is_flattened or has_spatial_axes(shape):
+        what = "has spatial axes" if has_spatial_axes(shape) else "may be a flattened map"
+        raise ValueError(
+            f"{view!r} moves the input, and an output of shape {tuple(shape)} {what}, whose "
+            f"average would be of different places. {HOW_TO_STATE}"
+        )
+
+
+def get_seen(output: Tensors) -> tf.Tensor | None:
+    """False at the places that its draws did not see, if there can be any. It broadcasts."""
+    return getattr(output, "seen", None)
+
+
+def with_seen(output: tf.Tensor, seen: tf.Tensor | None) -> tf.Tensor:
+    output.seen = seen
+    return output
+
+
+@dataclass(frozen=True)
+class Map:
+    """One aligned output.
+
+    Attributes:
+        form: Its shapes on a trial input.
+        sizes: Its shape there, with its axes where the input has them.
+        strides: For each of those axes that follows the input's, by how much it is shorter.
+        has_channels_last: Whether a loss over its last axis leaves a value for each place.
+    """
+
+    form: Form
+    sizes: tuple[int, ...]
+    strides: dict[int, int]
+    has_channels_last: bool
+
+    @classmethod
+    def of(
+        cls, form: Form, given: tuple[int, ...], moved: set[int], image: set[int]
+    ) -> "Map | None":
+        """None unless it follows an input of shape `given`, but for an axis of channels."""
+        shape = form.unflattened or form.shape
+        options = [shape] if len(shape) - len(given) in (0, 1) else []
+        if len(shape) == len(given) - 1:
+            options = [(*shape, 1)] * (len(shape) not in moved)
+            options += [(shape[0], 1, *shape[1:])] * (1 not in moved)
+        for sizes in options:
+            axes = range(1, len(given))
+            strides = {a: given[a] // sizes[a] for a in axes if not given[a] % sizes[a]}
+            others, has_own_channels = set(axes) - set(strides), len(shape) == len(given)
+            fits = len(others) <= has_own_channels and others <= {1, len(given) - 1} - moved
+            if fits and len({strides[axis] for axis in image}) < 2:
+                is_own = len(sizes) == len(shape) and len(sizes) - 1 not in moved
+                return cls(form, sizes, strides, is_own and form.shape[-1] == sizes[-1])
+        return None
+
+    def shape_for(self, x: tf.Tensor, rows: Size) -> list[Size]:
+        given, shape = keras.ops.shape(x), [rows, *self.sizes[1:]]
+        for axis, stride in self.strides.items():
+            shape[axis] = given[axis] // stride * (1 - _sign(given[axis] % stride))
+        return shape
+
+    def unfolded(self, y: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        """The output for `x`, with its axes where `x` has them."""
+        shape = self.shape_for(x, keras.ops.shape(y)[0])
+        is_known = all(isinstance(size, int) for size in (*shape[1:], *y.shape[1:]))
+        if is_known and math.prod(shape[1:]) != math.prod(y.shape[1:]):
+            raise ValueError(
+                f"An input of shape {tuple(x.shape[1:])} gives an output of shape "
+                f"{tuple(y.shape[1:])}, which is not the same whole fraction of it as for other "
+                "sizes, and cannot be aligned. Pad the input to a multiple of the network's "
+                "stride, and give a `Resize` that number as its `multiple`."
+            )
+        # Where the sizes are known only at run time, this is that check, in exports too.
+        return tf.reshape(y, shape, "an_aligned_output_must_be_a_whole_fraction_of_the_input")
+
+    def folded(self, y: tf.Tensor) -> tf.Tensor:
+        """As the network returns it."""
+        own, shape = list(self.form.shape), list(keras.ops.shape(y))
+        if self.form.unflattened:
+            axis = 1 + int(np.argmax(own[1:]))
+            own[axis] = math.prod(shape[1:]) // (math.prod(own[1:]) // own[axis])
+            return tf.reshape(y, [shape[0], *own[1:]])
+        if len(own) == len(shape):
+            return y
+        return tf.squeeze(y, -1 if (*own, 1) == self.sizes else 1)
+
+
+def _sign(size: Size) -> Size:
+    return tf.minimum(size, 1) if tf.is_tensor(size) else min(size, 1)
+
+
+class Alignment:
+    """Reads the `outputs` argument against the `forms` of the outputs on an input of shape `given`.
+
+    Attributes:
+        maps: The aligned outputs, by their flat position.
+        step: What every shift must be a multiple of.
+    """
+
+    def __init__(
+        self, outputs: Any, forms: Sequence[Form], views: Sequence[View], given: tuple[int, ...]
+    ) -> None:
+        self._axes = {type(view): view.axes_in([None] * (len(given) - 1)) for view in views}
+        image = {axis for view in views for axis in view.image_axes}
+        self._moved = image.union(*self._axes.values())
+        self.maps: dict[int, Map] = {}
+        for index, (kind, form) in enumerate(zip(_per_output(outputs, forms), forms, strict=True)):
+            if kind == "invariant":
+                continue
+            found = Map.of(form, given, self._moved, image)
+            strides = [found and found.strides[axis] for axis in self._axes.get(Rotate90, ())]
+            if found is None or len(set(strides)) > 1:
+                raise ValueError(
+                    f"The output '{form.name}' cannot be aligned: it has shape {form.shape[1:]} "
+                    f"for an input of {given[1:]}, and must have the input's axes in their order, "
+                    "each at its size or a whole fraction of it. If it is not a map, state it as "
+                    '"invariant" in a dict or list of `outputs`. Coordinates are not supported.'
+                )
+            self.maps[index] = found
+        shifted = self._axes.get(Shift, ())
+        self.step = math.lcm(*(own.strides[a] for own in self.maps.values() for a in shifted))
+        for view in views:
+            if isinstance(view, Shift) and view.pixels % self.step:
+                raise ValueError(
+                    f"An aligned output has a stride of {self.step}, and cannot be moved back by a "
+                    f"part of that. Give `Shift` a multiple of {self.step}, not {view.pixels}."
+                )
+
+    def back(
+        self,
+        outputs: Tensors,
+        x: tf.Tensor,
+        viewed: tf.Tensor,
+        moves: Moves,
+        class_axes: Mapping[int, probabilities.ClassAxes],
+    ) -> Tensors:
+        """The `outputs` for `viewed`, which `moves` and perhaps a resizing made of `x`."""
+        flat = keras.tree.flatten(outputs)
+        for index, own in self.maps.items():
+            y, back = flat[index], functools.partial(self._back, own, x, viewed, moves)
+            aligned, logits = back(y), get_logits(y)
+            # The softmax of interpolated logits is not the interpolated softmax.
+            if logits is not None and Resize not in self._axes:
+                axes = class_axes[index] if index in class_axes else probabilities.class_axes(y)
+                if self._keeps_classes(own, axes):
+                    probabilities.averaged(aligned, back(logits), axes)
+            seen = self._seen(own, x, moves)
+            flat[index] = with_seen(with_mask(aligned, get_mask(y)), seen)
+        return keras.tree.pack_sequence_as(outputs, flat)
+
+    def _keeps_classes(self, own: Map, axes: probabilities.ClassAxes) -> bool:
+        """Whether each place has its own softmax, which leaving out other places does not touch."""
+        rank = len(own.form.shape)
+        if rank != len(own.sizes):
+            return not axes or (axes == (-1,) and own.has_channels_last)
+        return not self._moved & {axis % rank for axis in axes}
+
+    def _back(
+        self, own: Map, x: tf.Tensor, viewed: tf.Tensor, moves: Moves, y: tf.Tensor
+    ) -> tf.Tensor:
+        y = own.unfolded(tf.cast(y, tf.float32) if y.dtype.is_bool else y, viewed)
+        if axes := self._axes.get(Resize):
+            y = resized(y, axes, [own.shape_for(x, 0)[axis] for axis in axes])
+        for view, draws in reversed(moves):
+            y = view.move(y, *self._undone(own, view, draws))
+        return own.folded(y)
+
+    def _undone(self, own: Map, view: Transformation, draws: tf.Tensor) -> tuple[tf.Tensor, Axes]:
+        axes = self._axes[type(view)]
+        return view.undone(draws, [own.strides[axis] for axis in axes]), axes
+
+    def _seen(self, own: Map, x: tf.Tensor, moves: Moves) -> tf.Tensor | None:
+        """A shift pushes a border out of sight, and what came before it has moved that border."""
+        seen = None
+        for view, draws in reversed(moves):
+            back, axes = self._undone(own, view, draws)
+            if seen is not None:
+                seen = view.move(seen, back, axes)
+            elif isinstance(view, Shift):
+                shape = own.shape_for(x, keras.ops.shape(draws)[0])
+                seen = tf.ones([n if a in {0, *self._moved} else 1 for a, n in enumerate(shape)])
+                for column, axis in enumerate(axes):
+                    source = tf.cast(tf.range(shape[axis]), back.dtype) - back[:, column, None]
+                    inside = (source >= 0) & (source < tf.cast(shape[axis], back.dtype))
+                    along = [n if a in (0, axis) else 1 for a, n in enumerate(shape)]
+                    seen *= tf.reshape(tf.cast(inside, tf.float32), along)
+        if seen is None:
+            return None
+        return own.folded(tf.broadcast_to(seen, shape) if own.form.unflattened else seen) > 0
+
+    def leaves_gaps(self, x: keras.KerasTensor, draws: Mapping[Any, np.ndarray]) -> bool:
+        """Whether those stored draws can leave a place unseen. Any size includes the smallest."""
+        trial = tf.zeros([0, *(size or self.step for size in x.shape[1:])])
+        moves = [
+            (v, tf.constant(d, "float32")) for v, d in draws.items() if not isinstance(v, Resize)
+        ]
+        seen = (self._seen(own, trial, moves) for own in self.maps.values())
+        return any(places is not None and not np.any(places, 0).all() for places in seen)
+
+
+def _per_output(outputs: Any, forms: Sequence[Form]) -> list[str]:
+    names = [form.name for form in forms]
+    if isinstance(outputs, str):
+        return [outputs] * len(forms)
+    if (set(outputs) != set(names)) if isinstance(outputs, dict) else len(outputs) != len(names):
+        raise ValueError(
+            f"`outputs` is {outputs}, but the model's outputs are {names}. Give each one an entry."
+        )
+    return [outputs[name] for name in names] if isinstance(outputs, dict) else outputs
+
+
+def filled(outputs: Tensors, plain: Tensors) -> Tensors:
+    """With the `plain` view's answer at the places that no draw saw."""
+
+    def fill(y: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+        seen = get_seen(y)
+        return y if seen is None else probabilities.chosen(seen, y, other)
+
+    return keras.tree.map_structure(fill, outputs, plain)
