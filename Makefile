@@ -9,7 +9,7 @@ CORE_TESTS := tests/layers tests/models tests/noise tests/export/test_reusable.p
 	tests/test_stored_models.py
 STORED_TESTS := $(wildcard tests/test_stored_*.py) \
 	tests/export/test_reusable.py::test_stored_files_still_open_and_predict
-BENCHMARKS ?= steps time_to_accuracy parity draws shared_passes serving robustness regression comparisons
+BENCHMARKS ?= steps time_to_accuracy parity draws shared_passes serving robustness regression comparisons views
 
 .PHONY: demo test test-slow test-oldest test-hub lint docs bench
 
@@ -37,7 +37,7 @@ lint: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/python docs/build_reference.py
 
-# KCM_CIFAR names a CIFAR-10 .npz, and KCM_UCI and KCM_TABLES folders of tables; see docs/results.md.
+# KCM_CIFAR names a CIFAR-10 .npz, and KCM_UCI, KCM_TABLES and KCM_CAMVID folders of data; see docs/results.md.
 bench: .venv/.bench
 	for name in $(BENCHMARKS); do $(BIN)/python -m tests.benchmarks.$$name || exit; done
 

@@ -30,6 +30,8 @@ from keras_kcm._runs.options import Options
 from keras_kcm._runs.problem import Fit, Problem
 from keras_kcm._runs.settings import FROM_PYTHON, OPTIONS
 from keras_kcm._runs.start import ModelSource, Start
+from keras_kcm.layers._draws import alignment
+from keras_kcm.layers._draws.placement import restoring
 from keras_kcm.models import KCM
 
 _RECIPE = ("optimizer", "learning_rate", "weight_decay", "pad", "flip")
@@ -53,6 +55,8 @@ def compare(
     num_samples: int | Sequence[int] | None = None,
     alpha: Any = None,
     at: str | None = None,
+    outputs: Any = None,
+    early_exit: float | Sequence[float] | None = None,
     corruptions: Any = None,
     epsilon: float | None = None,
     epochs: int | None = None,
@@ -99,6 +103,9 @@ def compare(
         alpha: Mixup's alphas, or `Mixup` and `CutMix` layers, to try alone and with each given
             noise. Default: 1. 0 leaves mixing out.
         at: The layer to smooth and mix after, as in `KCM`.
+        outputs: What the outputs do under views, as in `KCM`. With `"aligned"`, the default views
+            are the mirror and, for a model that takes any size, three sets of sizes.
+        early_exit: Thresholds to try with each noise that acts at inference alone.
         corruptions: Names of the built-in ones, and functions from a batch of inputs to the same:
             a list, or a dict by title. Default: those that suit the inputs. `[]` leaves them out.
         epsilon: The attack's L-infinity budget, in the units of `x`. Default: 2/255 of the pixels'
@@ -130,7 +137,8 @@ def compare(
     given |= {"epochs": epochs, "seeds": seeds, "seed": seed, "epsilon": epsilon}
     given |= {"monitor": monitor, "mode": mode, "choose_by": choose_by}
     width = getattr(x_train, "shape", [None])[-1]
-    given |= shortlist.stored_form(noise, inference_noise, num_samples, alpha, width)
+    given |= shortlist.stored_form(noise, inference_noise, num_samples, alpha, early_exit, width)
+    given["outputs"] = alignment.checked(outputs)
     splits: dict[str, tuple[Any, ...]] = {"train": (x_train, y_train, sample_weight)}
     if validation is None or arguments.is_real(validation):
         given["validation"] = validation
@@ -150,6 +158,8 @@ def compare(
         stack.enter_context(Store(folder).locked())
         stack.enter_context(without_retracing_notices())
         merged = study.merged(study.stored_options(folder, given, overwrite), given)
+        if "candidates" in merged:  # They were accepted once, and go on whatever is learned later.
+            stack.enter_context(restoring())
         # A run's model is compiled for `evaluate` alone.
         is_a_run = isinstance(model, str | os.PathLike) and RunFolder.around(Path(model))
         # Earlier releases stored `keep_weights=False` for a function too, and ignored it.

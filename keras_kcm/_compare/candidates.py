@@ -11,11 +11,10 @@ import numpy as np
 from keras_kcm._core import digests
 from keras_kcm._reports.rows import RULES, Row
 from keras_kcm._runs.options import Options
-from keras_kcm.noise import Noise
+from keras_kcm.noise import Noise, Resize, Shift, stored_views
 from keras_kcm.noise import config as noise_config
 
 _UNITS = {None: "", "normalised": " sd", "pixels": " input units"}
-_VIEWS = {frozenset({"Shift"}): 4, frozenset({"Flip", "Shift"}): 6}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Candidate:
         custom_noise: The config of a noise, which acts before `noise`.
         custom_mixup: That of a mixing layer, which has `alpha` in it.
         inference_only: The noise acts on ERM's weights, and `num_samples` counts its draws.
+        outputs, early_exit: As `KCM` takes them.
     """
 
     noise: float | None = None
@@ -36,6 +36,8 @@ class Candidate:
     custom_noise: Any = None
     custom_mixup: Any = None
     inference_only: bool = False
+    outputs: Any = None
+    early_exit: float | None = None
 
     @property
     def rule(self) -> str:
@@ -49,6 +51,7 @@ class Candidate:
             name = name.replace("Mixup", self.custom_mixup["class_name"])
         values = [_in_brief(noise_config.deserialize(self.custom_noise))] * bool(self.custom_noise)
         values += [f"{s} {v:g}{_UNITS[self.noise_units] * (s == 'h')}" for s, v in self._symbols()]
+        values += [f"exit at {self.early_exit:g}"] if self.early_exit is not None else []
         return f"{name} ({', '.join(values)})" if values else name
 
     @property
@@ -56,14 +59,26 @@ class Candidate:
         words = [self.rule, *["inference"] * self.inference_only]
         words += [f"{s.lower()}{v:.15g}" for s, v in self._symbols()]
         if self.custom_noise or self.custom_mixup:
-            words.append(digests.digest(self.custom_noise, self.custom_mixup)[:8])
+            stated = [self.outputs] * bool(self.outputs)
+            words.append(digests.digest(self.custom_noise, self.custom_mixup, *stated)[:8])
+        words += [f"exit{self.early_exit:.15g}"] if self.early_exit is not None else []
         return "-".join(words)
 
     @property
     def num_views(self) -> int:
-        """The draws that cover its flips and shifts; 0 without any."""
-        parts = noise_config.parts_of(noise_config.deserialize(self.custom_noise))
-        return _VIEWS.get(frozenset(type(p).__name__ for p in parts if not p.additive), 0)
+        """The draws that cover its views; 0 without any. For a flip and a shift, those are the six."""
+
+        def count(noise: Noise) -> int:
+            kinds, each = (
+                {type(p) for p in noise.parts if not p.additive},
+                stored_views.covering(noise),
+            )
+            if Shift not in kinds:
+                return each
+            return each * (3 if kinds - {Shift, Resize} else 2)
+
+        noises = filter(None, keras.tree.flatten(noise_config.deserialize(self.custom_noise)))
+        return max((count(noise) for noise in noises if not noise.additive), default=0)
 
     def describe(self) -> Row:
         return {"rule": self.rule, "label": self.label, **dataclasses.asdict(self)}
@@ -75,10 +90,8 @@ class Candidate:
             options.get("noise_units") if self.noise else None
         )
         if self.custom_noise:
-            own["noise"] = self.noise or 0.0
-            if (views := self.num_views) > (self.num_samples or 1) and not options.get(
-                "inference_samples"
-            ):
+            own["noise"], views = self.noise or 0.0, self.num_views
+            if views > max(self.num_samples or 1, 2) and not options.get("inference_samples"):
                 own["inference_samples"] = views
         return own
 
@@ -94,7 +107,18 @@ def _in_brief(noise: Any) -> str:
     def brief(part: Noise) -> str:
         name = type(getattr(part, "distribution", part)).__name__
         if (scale := getattr(part, "scale", None)) is None:
-            return f"{name} {getattr(part, 'pixels', '')}".strip()
+            sizes = (
+                part.factors
+                if isinstance(part, Resize)
+                else [part.pixels]
+                if isinstance(part, Shift)
+                else []
+            )
+            axes = "/".join(map(str, getattr(part, "axes", None) or ()))
+            return (
+                f"{name} {'/'.join(f'{size:g}' for size in sizes)}".strip()
+                + f" along {axes}" * bool(axes)
+            )
         low, high = np.min(scale), np.max(scale)
         return f"{name} {low:.3g}{f' to {high:.3g}' * bool(high > low)} input units"
 

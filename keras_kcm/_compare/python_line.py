@@ -43,7 +43,12 @@ def _noise(value: Any) -> str:
         return f"kcm.noise.Compose.from_config({noise.Compose(value).get_config()!r})"
     if name == "Gaussian" and isinstance(config["scale"], float):
         return _value(config["scale"])
-    values = [_value(v) for key, v in config.items() if key != "data_format"]
+    factors, keywords = (
+        config.pop("factors", []),
+        {k: config.pop(k) for k in ("axes", "multiple") if k in config},
+    )
+    values = [*map(_value, factors), *(_value(v) for k, v in config.items() if k != "data_format")]
+    values += _keywords(keywords, type(value))
     if config.get("data_format") == "channels_first":
         values.append('data_format="channels_first"')
     return f"kcm.noise.{name}({', '.join(values)})"

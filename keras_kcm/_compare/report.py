@@ -66,7 +66,12 @@ def add_scores(result: Page, found: Outcomes, chosen: str | None, prefix: str = 
         cells = [found.text(found.mean(row, name), name) for name in measures]
         if is_selected:
             cells.insert(0, found.text(found.criterion(row)[:, 0].mean(), "score"))
-        return [row["label"], *cells, f"{row['training_cost']:.3g}x", str(row["inference_passes"])]
+        return [
+            row["label"],
+            *cells,
+            f"{row['training_cost']:.3g}x",
+            f"{row['inference_passes']:.3g}",
+        ]
 
     is_selected = found.split == "test" and "validation" in found.erm
     start = f"{prefix}: " * bool(prefix)
@@ -128,7 +133,7 @@ def trade_off(found: Outcomes, chosen: str | None) -> Figure:
     for index, row in enumerate(found.rows):
         x, y = (factor * found.values(row, name)[:, 0] for name in ("score", "corrupted"))
         colour, passes = f"C{(index - 1) % 10}" if index else "black", row["inference_passes"]
-        label = f"{row['label']}: {passes} pass{'es' * (passes > 1)}"
+        label = f"{row['label']}: {passes:.3g} pass{'es' * (passes > 1)}"
         label += ", chosen" * (row["label"] == chosen)
         axes.plot(x, y, ".", color=colour, alpha=0.35)
         marker = "*" if row["label"] == chosen else "os^Dv"[max(index - 1, 0) // 10 % 5]

@@ -12,6 +12,7 @@ import tensorflow as tf
 from scipy import special
 
 from keras_kcm._adapters.labels import class_indices
+from keras_kcm._adapters.unwrap import smoothing_layer
 from keras_kcm._compare.judge import GROUPS, Judge, outputs_of
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
@@ -115,6 +116,9 @@ class Scorer:
             scores["kinds"] = {kind: float(values[0]) for kind, values in kinds.items()}
         if attack and self.attacks:
             scores["attacked"] = self._attacked(model, data)
+        if (layer := smoothing_layer(model)) is not None and layer.early_exit is not None:
+            counts = [layer.passes(x) for x, *_ in self.batches(data, None)]
+            scores["passes"] = np.concatenate(counts).mean()
         return {k: v if k == "kinds" else v.tolist() for k, v in scores.items()}
 
     def beats_a_constant(self, model: keras.Model, data: tf.data.Dataset) -> bool:

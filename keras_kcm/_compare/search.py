@@ -18,7 +18,7 @@ from keras_kcm._compare.scoring import Scorer, Scores
 from keras_kcm._compare.study import Study
 from keras_kcm._compare.verdict import reach_verdict
 from keras_kcm._core import digests, files
-from keras_kcm._core.errors import UsageError
+from keras_kcm._core.errors import UsageError, refusals
 from keras_kcm._core.progress import on_terminal, say, share_done
 from keras_kcm._core.store import Store
 from keras_kcm._data import census
@@ -33,6 +33,7 @@ from keras_kcm._runs.run import Run
 from keras_kcm._runs.settings import VARIED
 from keras_kcm.layers._network.network import Network
 from keras_kcm.layers._network.preprocessor import has_text
+from keras_kcm.models import KCM
 from keras_kcm.noise import config as noise_config
 
 _FUNCTIONS = "functions of the user's"  # In place of those, which cannot be stored.
@@ -135,9 +136,18 @@ class Search:
 
     def _suits(self, candidate: Candidate) -> bool:
         try:
-            return self._run(candidate, self._seeds[0]).for_serving() is not None
+            self._served(candidate)
         except UsageError:
             return False
+        return True
+
+    def _served(self, candidate: Candidate) -> KCM:
+        """Raises unless its model takes examples like these."""
+        model = self._run(candidate, self._seeds[0]).for_serving()
+        if candidate.outputs:
+            with refusals():
+                model(keras.tree.map_structure(lambda x: x[:1], self._problem.probe[0]))
+        return model
 
     def _batches(self, name: str) -> tf.data.Dataset:
         problem = self._problem
@@ -202,7 +212,7 @@ class Search:
         rows: list[Row] = []
         labels = Counter(candidate.label for candidate in self._candidates)
         for index, candidate in enumerate(self._candidates):
-            model = self._run(candidate, self._seeds[0]).for_serving()
+            model = self._served(candidate)
             layer, noise = model.smoothed, model.noise or model.inference_noise
             draws = 1 if model.noise is None else layer.num_samples
             row: Row = candidate.describe() | {"runs": [], "histories": [], "scores": []}
@@ -238,6 +248,9 @@ class Search:
         row["scores"].append(scores)
         for split, found in scores.items():
             row.setdefault(split, []).append(found["score"][0])
+        if "passes" in scores[reported]:
+            passes = [own[reported]["passes"] for own in row["scores"]]
+            row["inference_passes"] = sum(passes) / len(passes)
 
     @functools.cached_property
     def _scoring_digest(self) -> str:

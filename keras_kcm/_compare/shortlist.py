@@ -14,17 +14,25 @@ from keras_kcm._core.files import Json
 from keras_kcm._data.inputs import Inputs
 from keras_kcm._runs.options import Options
 from keras_kcm.layers import CutMix, Mixup
-from keras_kcm.noise import Compose, Flip, Shift
+from keras_kcm.noise import Compose, Flip, Noise, Resize, Shift
 from keras_kcm.noise import config as noise_config
 
 # In standard deviations of the input. The middle one is also tried together with the others.
 _ON_IMAGES, _ON_FEATURES = (0.05, 0.2, 0.5), (0.03, 0.1, 0.3)
 _AFTER_A_LAYER = (0.02, 0.1, 0.5)  # In its own units, since its spread changes as it trains.
+# For maps. A network does best near the sizes that it was trained at, which nothing here knows.
+_SIZES = ((0.75, 1, 1.25), (0.5, 0.75, 1), (1, 1.25, 1.5))
+_MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
 _MAX_RUNS = 10_000
 
 
 def stored_form(
-    noise: Any, inference_noise: Any, num_samples: Any, alpha: Any, width: int | None
+    noise: Any,
+    inference_noise: Any,
+    num_samples: Any,
+    alpha: Any,
+    early_exit: Any,
+    width: int | None,
 ) -> Options:
     """The arguments of `kcm.compare` as lists of numbers and configs.
 
@@ -43,6 +51,7 @@ def stored_form(
         "noise": noises and [_noise(entry) for entry in noises if not isinstance(entry, Mixup)],
         "inference_noise": served and list(map(_noise, served)),
         "num_samples": counts,
+        "early_exit": _entries(early_exit),
         "alpha": alphas and [_mixer(entry) for entry in alphas],
         "mixers": mixers if noises else None,
     }
@@ -80,14 +89,19 @@ def candidates(
     options: Options, inputs: Inputs, suits: Callable[[Candidate], bool]
 ) -> list[Candidate]:
     """ERM, the noises, the mixers and their combinations. A default must pass `suits`."""
-    noises, alphas, units = options.get("noise"), options.get("alpha"), options["noise_units"]
+    noises, alphas = options.get("noise"), options.get("alpha")
     served, is_plain = _at_inference(options, inputs, suits), noises is None and alphas is None
+    if options.get("early_exit") and not served:
+        raise UsageError("`early_exit` has no draws to skip. Give views as `inference_noise`.")
+    # Of equally good settings the first is chosen, so the cheaper ones go first.
+    thresholds = [*sorted(set(options.get("early_exit", ()))), None]
+    served = [dataclasses.replace(entry, early_exit=p) for entry in served for p in thresholds]
     if not options["epochs"]:
         return _listed(served)
     if noises is None:
         smoothings, combined = _default_noises(options, inputs)
     else:
-        smoothings = combined = _smoothings(noises, units)
+        smoothings = combined = _smoothings(noises, options)
     mixers = _mixers([1.0] if alphas is None else alphas)
     alone = _mixers(options.get("mixers", []))
     if is_plain and inputs.has_images and not options.get("at"):
@@ -123,10 +137,19 @@ def _listed(others: list[Candidate]) -> list[Candidate]:
     return list({c.folder_name: c for c in (Candidate(), *others)}.values())
 
 
-def _smoothings(noises: list[Any], units: str) -> list[Candidate]:
+def _smoothings(noises: list[Any], options: Options) -> list[Candidate]:
+    units = options["noise_units"]
     numbers = sorted({entry for entry in noises if arguments.is_real(entry)} - {0})
     added = [Candidate(arguments.number("noise", number), noise_units=units) for number in numbers]
-    return added + [Candidate(custom_noise=e) for e in noises if not arguments.is_real(e)]
+    return added + [_of(e, options) for e in noises if not arguments.is_real(e)]
+
+
+def _of(config: Any, options: Options) -> Candidate:
+    """`outputs` concerns views alone, and stating it later leaves the other runs as they are."""
+    candidate = Candidate(custom_noise=config)
+    return dataclasses.replace(
+        candidate, outputs=options.get("outputs") if candidate.num_views else None
+    )
 
 
 def _at_inference(
@@ -136,18 +159,23 @@ def _at_inference(
     noises = [*options.get("inference_noise", ())]
     noises += [] if options["epochs"] else options.get("noise", ())
     is_default = not options.keys() & {"noise", "inference_noise"}
-    entries = _smoothings(noises, options["noise_units"])
+    entries = _smoothings(noises, options)
+
+    def served(entry: Candidate, n: int = 1) -> Candidate:
+        count = entry.num_views if n <= entry.num_views else n + n % 2  # Others come in pairs.
+        return dataclasses.replace(entry, num_samples=count, inference_only=True)
+
     if is_default:
         entries = _views(options, inputs, with_flip_alone=not options["epochs"])
+        if entries and _has_maps(options):
+            entries += _with_sizes(options, inputs, lambda entry: suits(served(entry)))
         entries = entries or ([] if options["epochs"] else _default_noises(options, inputs)[0])
     check_size(len(entries) * len(options["num_samples"]), options["seeds"])
-    found = [
-        # Stored draws come in pairs.
-        dataclasses.replace(entry, num_samples=max(n + n % 2, entry.num_views), inference_only=True)
-        for entry in entries
-        for n in sorted(options["num_samples"])
-    ]
-    return list(filter(suits, found)) if is_default else found
+    found = [served(entry, n) for entry in entries for n in sorted(options["num_samples"])]
+    if not is_default:
+        return found
+    # With nothing else to try, they stay, and the refusal says what the model lacks.
+    return list(filter(suits, found)) or found * (not options["epochs"])
 
 
 def check_size(settings: int, seeds: int) -> None:
@@ -171,7 +199,8 @@ def _default_noises(options: Options, inputs: Inputs) -> tuple[list[Candidate], 
     scales = _AFTER_A_LAYER if options.get("at") else scales
     additive = [Candidate(scale, noise_units=options["noise_units"]) for scale in scales]
     moved = _views(options, inputs)
-    with_noise = [dataclasses.replace(additive[1], custom_noise=c.custom_noise) for c in moved[-1:]]
+    middle = {"noise": scales[1], "noise_units": options["noise_units"]}
+    with_noise = [dataclasses.replace(entry, **middle) for entry in moved[-1:]]
     return [*additive, *moved, *with_noise], additive[1:2]
 
 
@@ -179,10 +208,33 @@ def _views(options: Options, inputs: Inputs, with_flip_alone: bool = False) -> l
     is_one_image = len(inputs.each) == 1 and inputs.has_images
     if not is_one_image or options.get("at") or options.get("views"):
         return []
-    layout = "channels_first" if inputs.quantities[0].channel_axis == 1 else "channels_last"
-    shifted, flipped = Shift(1, layout), Flip(layout)
-    mirrored = [flipped] * with_flip_alone + [Compose(flipped, shifted)]
+    shifted, flipped = Shift(1, _layout(inputs)), Flip(_layout(inputs))
     # Where nothing says whether a mirror keeps the class, the validation examples will.
     mirrors = options.get("mirrors")
+    mirrored: list[Noise] = [*[flipped] * with_flip_alone, Compose(flipped, shifted)]
     views = [*[shifted] * (not mirrors), *mirrored * (mirrors is not False)]
-    return [Candidate(custom_noise=noise_config.serialize(view)) for view in views]
+    # A shift would not suit every stride and loss of a map.
+    views = [flipped] if _has_maps(options) else views
+    return [_of(noise_config.serialize(view), options) for view in views]
+
+
+def _with_sizes(
+    options: Options, inputs: Inputs, suits: Callable[[Candidate], bool]
+) -> list[Candidate]:
+    """Each set of sizes with the mirror, and the first without, if the base takes any size."""
+
+    def sized(multiple: int) -> list[Candidate]:
+        layout = _layout(inputs)
+        sizes = [Resize(*factors, multiple=multiple, data_format=layout) for factors in _SIZES]
+        views = [sizes[0], *(Compose(Flip(layout), resize) for resize in sizes)]
+        return [_of(noise_config.serialize(view), options) for view in views]
+
+    return next((found for found in map(sized, _MULTIPLES) if all(map(suits, found))), [])
+
+
+def _has_maps(options: Options) -> bool:
+    return "aligned" in keras.tree.flatten(options.get("outputs"))
+
+
+def _layout(inputs: Inputs) -> str:
+    return "channels_first" if inputs.quantities[0].channel_axis == 1 else "channels_last"

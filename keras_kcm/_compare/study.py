@@ -19,7 +19,7 @@ from keras_kcm._runs.run import Run
 
 DEFAULTS: Options = {"validation": 0.2, "seeds": 3, "seed": 0, "choose_by": "clean", "mode": "auto"}
 # In the options of a comparison, each of these is a list of values to try.
-SEARCHED = ("noise", "num_samples", "alpha")
+SEARCHED = ("noise", "num_samples", "alpha", "early_exit")
 _START = "start.npz"
 
 
@@ -48,7 +48,7 @@ def stored_options(out: Path, given: Options, overwrite: bool) -> Options:
     stored = earlier.study_in(out)["options"]
     if any(value not in stored.get("noise", ()) for value in given.get("noise", ())):
         stored.pop("noise_units", None)  # A new value is in the units that it would be in anywhere.
-    if given.keys() & {*SEARCHED, "inference_noise", "noise_units"}:
+    if given.keys() & {*SEARCHED, "inference_noise", "noise_units", "outputs"}:
         stored.pop("candidates", None)
     if given.get("monitor", stored.get("monitor")) != stored.get("monitor"):
         stored.pop("mode", None)

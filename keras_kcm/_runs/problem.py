@@ -253,5 +253,6 @@ class Problem:
 
 
 def _is_searched(name: str, value: object) -> bool:
-    """A comparison has a list of values for some options, and each run takes one."""
-    return name in settings.VARIED and isinstance(value, list) and not name.startswith("custom")
+    """A comparison has a list of values for some options, and each run takes its own."""
+    is_list = isinstance(value, list) and not name.startswith("custom")
+    return name == "outputs" or (name in settings.VARIED and is_list)

@@ -74,6 +74,7 @@ def wrap(
             options["inference_samples"] = options["inference_samples"] or settings.num_samples
             smoothing = None
         at = settings.at if settings.rule != "erm" else None
+        options |= {"outputs": settings.outputs, "early_exit": settings.early_exit}
         return KCM(base, smoothing, mixup=mixup, seed=settings.seed, at=at, **options)
 
 

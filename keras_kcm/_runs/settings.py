@@ -207,6 +207,8 @@ class Settings:
     custom_noise: Any = option(object, default=None)  # noqa: RUF009
     custom_mixup: Any = option(object, default=None)  # noqa: RUF009
     inference_only: bool = option(bool, default=False)  # That noise does not act in training.
+    early_exit: float | None = option(float, default=None, maximum=1)
+    outputs: Any = option(object, default=None)  # noqa: RUF009
     at: str | None = option(str, default=None)
     test_size: int | None = option(int, default=None, minimum=1)
     # In place of the training examples' own statistics.
@@ -247,7 +249,7 @@ DEFAULTS: Options = {f.name: f.default for f in _FIELDS if f.default is not data
 READING = ("data", "train_split", "test_split", "channels")
 # These differ between the runs of a comparison.
 VARIED = {"rule", "seed", "noise", "num_samples", "alpha", "custom_noise", "custom_mixup"}
-VARIED |= {"inference_only"}
+VARIED |= {"inference_only", "early_exit", "outputs"}
 # The others are the recipe's, or say how a command reads its data.
 OF_ANY_FIT = {*VARIED, "data", "model", "epochs", "batch_size", "keep_weights", "validation", "at"}
 OF_ANY_FIT |= {

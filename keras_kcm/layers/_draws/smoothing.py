@@ -1,7 +1,8 @@
 """One call of a smoothing layer: its draws, the passes that they take, and their mean."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import keras
@@ -175,7 +176,8 @@ class Smoothing:
                 hidden = inner.as_quantities(front(noisy, self.training))
                 outputs = self._evaluator(inner, hidden, seed, longest_run)(start, count)
             else:
-                outputs = placed.network(noisy, self.training, facts)
+                with _explaining_sizes(placed, noisy):
+                    outputs = placed.network(noisy, self.training, facts)
                 facts.require_known(placed.network.name)
             if not placed.alignment:
                 return outputs
@@ -198,3 +200,17 @@ class Smoothing:
         x, seen = (keras.tree.flatten(part)[placed.moved] for part in (inputs, viewed))
         class_axes = placed.facts(inputs, self.training).class_axes
         return placed.alignment.back(outputs, x, seen, moves, class_axes)
+
+
+@contextlib.contextmanager
+def _explaining_sizes(placed: Placement, inputs: Tensors) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, tf.errors.InvalidArgumentError) as error:
+        if not placed.resizes:
+            raise
+        shape = tuple(keras.tree.flatten(inputs)[placed.moved].shape[1:])
+        raise ValueError(
+            f"'{placed.network.name}' failed on an example that `Resize` made {shape}. If it takes "
+            "only multiples of some size, as a U-Net does, give `Resize` that as its `multiple`."
+        ) from error
