@@ -107,3 +107,32 @@ def test_an_exported_vote_agrees_with_certify(exports):
     assert clear.sum() > 3
     for labels in (found.labels, vote.serve(x)["label"].numpy()):
         np.testing.assert_array_equal(labels[clear], V2["vote_label"][clear])
+
+
+GRAYSCALE = np.load(FIXTURES / "expected-grayscale-v2.npz")
+
+
+@reads_stored_keras_files
+def test_views_whose_axes_and_outputs_would_now_have_to_be_stated(tmp_path):
+    """Examples of shape (6, 6), and a flattened map under a regression loss."""
+    model, x = keras.saving.load_model(FIXTURES / "grayscale-v2.keras"), GRAYSCALE["x"]
+    model.save(tmp_path / "again.keras")
+    model.export(tmp_path / "serving", verbose=False)
+    kcm.export_reusable(model, tmp_path / "reusable")
+    again = keras.saving.load_model(tmp_path / "again.keras")
+    exports = tf.saved_model.load(tmp_path / "serving"), kcm.layers.Reusable(tmp_path / "reusable")
+    for run in model, again, exports[0].serve, exports[1]:
+        np.testing.assert_allclose(run(x), GRAYSCALE["y"], atol=1e-5)
+    model.compile("adam", "mse")
+    model.train_on_batch(x, x.reshape(4, 36))
+    assert np.abs(model(x) - GRAYSCALE["y"]).max() > 1e-4
+
+
+def test_their_weights_bring_their_draws_to_a_model_that_states_both():
+    convolution = layers.Conv2D(1, 3, padding="same", activation="tanh")
+    steps = [layers.Reshape((6, 6, 1)), convolution, layers.Flatten()]
+    views = kcm.noise.Compose(kcm.noise.Flip(axes=2), kcm.noise.Shift(1, axes=(1, 2)), 0.1)
+    base = keras.Sequential([keras.Input((6, 6)), *steps])
+    model = kcm.KCM(base, views, inference_samples=6, outputs="invariant", seed=1)
+    model.load_weights(FIXTURES / "grayscale-v2.weights.h5")
+    np.testing.assert_allclose(model(GRAYSCALE["x"]), GRAYSCALE["y"], atol=1e-5)

@@ -66,19 +66,9 @@ class Candidate:
 
     @property
     def num_views(self) -> int:
-        """The draws that cover its views; 0 without any. For a flip and a shift, those are the six."""
-
-        def count(noise: Noise) -> int:
-            kinds, each = (
-                {type(p) for p in noise.parts if not p.additive},
-                stored_views.covering(noise),
-            )
-            if Shift not in kinds:
-                return each
-            return each * (3 if kinds - {Shift, Resize} else 2)
-
+        """The draws that cover its views; 0 without any."""
         noises = filter(None, keras.tree.flatten(noise_config.deserialize(self.custom_noise)))
-        return max((count(noise) for noise in noises if not noise.additive), default=0)
+        return max((_covering(noise) for noise in noises if not noise.additive), default=0)
 
     def describe(self) -> Row:
         return {"rule": self.rule, "label": self.label, **dataclasses.asdict(self)}
@@ -100,25 +90,26 @@ class Candidate:
         return [(symbol, value) for symbol, value in values.items() if value]
 
 
+def _covering(noise: Noise) -> int:
+    """A shift adds an image's four diagonals: to `Flip()`'s two views, or in place of the plain."""
+    kinds = {type(part) for part in noise.parts if not part.additive}
+    rounds = 1 if Shift not in kinds else 3 if kinds - {Shift, Resize} else 2
+    return rounds * stored_views.covering(noise)
+
+
 def _in_brief(noise: Any) -> str:
     if not isinstance(noise, Noise):
         return " and ".join(_in_brief(own) for own in keras.tree.flatten(noise) if own)
 
+    def listed(values: Sequence[float]) -> str:
+        return "/".join(f"{value:g}" for value in values)
+
     def brief(part: Noise) -> str:
         name = type(getattr(part, "distribution", part)).__name__
         if (scale := getattr(part, "scale", None)) is None:
-            sizes = (
-                part.factors
-                if isinstance(part, Resize)
-                else [part.pixels]
-                if isinstance(part, Shift)
-                else []
-            )
-            axes = "/".join(map(str, getattr(part, "axes", None) or ()))
-            return (
-                f"{name} {'/'.join(f'{size:g}' for size in sizes)}".strip()
-                + f" along {axes}" * bool(axes)
-            )
+            size = getattr(part, "pixels", listed(getattr(part, "factors", ())))
+            axes = listed(getattr(part, "axes", None) or ())
+            return f"{name} {size}".strip() + f" along {axes}" * bool(axes)
         low, high = np.min(scale), np.max(scale)
         return f"{name} {low:.3g}{f' to {high:.3g}' * bool(high > low)} input units"
 

@@ -43,10 +43,8 @@ def _noise(value: Any) -> str:
         return f"kcm.noise.Compose.from_config({noise.Compose(value).get_config()!r})"
     if name == "Gaussian" and isinstance(config["scale"], float):
         return _value(config["scale"])
-    factors, keywords = (
-        config.pop("factors", []),
-        {k: config.pop(k) for k in ("axes", "multiple") if k in config},
-    )
+    factors = config.pop("factors", [])
+    keywords = {key: config.pop(key) for key in ("axes", "multiple") if key in config}
     values = [*map(_value, factors), *(_value(v) for k, v in config.items() if k != "data_format")]
     values += _keywords(keywords, type(value))
     if config.get("data_format") == "channels_first":
@@ -73,8 +71,6 @@ def _keywords(values: Config, owner: type) -> list[str]:
 def _value(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_value, value))}]"
-    if isinstance(value, float):
-        return repr(
-            float(str(np.float32(value)))
-        )  # A weights file knows its noise to these digits.
+    if isinstance(value, float):  # A weights file knows its noise to these digits.
+        return repr(float(str(np.float32(value))))
     return json.dumps(value) if isinstance(value, str) else repr(value)

@@ -66,12 +66,8 @@ def add_scores(result: Page, found: Outcomes, chosen: str | None, prefix: str = 
         cells = [found.text(found.mean(row, name), name) for name in measures]
         if is_selected:
             cells.insert(0, found.text(found.criterion(row)[:, 0].mean(), "score"))
-        return [
-            row["label"],
-            *cells,
-            f"{row['training_cost']:.3g}x",
-            f"{row['inference_passes']:.3g}",
-        ]
+        costs = f"{row['training_cost']:.3g}x", f"{row['inference_passes']:.3g}"
+        return [row["label"], *cells, *costs]
 
     is_selected = found.split == "test" and "validation" in found.erm
     start = f"{prefix}: " * bool(prefix)

@@ -43,7 +43,7 @@ class Verdict:
         scores, erm_scores: Of the setting and of ERM: `"score"`, and as far as they apply
             `"corrupted"`, `"log_loss"` and `"attacked"`.
         training_cost: The work of a training step over ERM's, counted in passes.
-        inference_passes: Passes through the network for one prediction; with an early exit, the mean.
+        inference_passes: Passes through the network for a prediction, on average.
         code: The line of Python that builds it from `base`.
         summary: The recommendation, in a sentence.
         table: ERM beside the choice, or else beside the best other setting: a header and rows.

@@ -182,6 +182,15 @@ class KCM(TaskInputs, keras_internals.Trainer):
             output_kinds.check_loss(self.smoothed, loss)
         super().compile(optimizer, loss, *args, **kwargs)
 
+    def compile_from_config(self, config: Config) -> None:
+        """Keras would skip this, as for any model that has its own `compile`."""
+        if type(self).compile is not KCM.compile:
+            super().compile_from_config(config)
+            return
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built and self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
+
     def call(self, inputs: Tensors, training: bool | None = None, mask: Tensors = None) -> Tensors:
         option = "mixup" if self.mixup is not None else "consistency" if self.consistency else None
         if (

@@ -123,7 +123,10 @@ def describe(noise: Any) -> str:
 
 
 def identity(description: str) -> str:
-    """The same for two descriptions that agree in float32, whichever release wrote them."""
+    """The same for two descriptions that agree in float32, whichever release wrote them.
+
+    A view's draws depend on how many axes it has, and not on which.
+    """
     config = json.loads(description)
     if not (isinstance(config, dict) and "text" in config):
         with tf.init_scope():
@@ -132,5 +135,12 @@ def identity(description: str) -> str:
     def rounded(text: str) -> float:
         return float(np.float32(text))
 
-    numbers = json.loads(description, parse_float=rounded, parse_int=rounded)
+    def unplaced(entry: Any) -> Any:
+        if entry.get("family") not in ("Flip", "Shift"):
+            return entry
+        default = 1 + (entry["family"] == "Shift")
+        own = entry["parameters"]
+        return [entry["family"], own.get("pixels"), len(own.get("axes", ())) or default]
+
+    numbers = json.loads(description, parse_float=rounded, parse_int=rounded, object_hook=unplaced)
     return hashlib.sha256(json.dumps(numbers, sort_keys=True).encode()).hexdigest()

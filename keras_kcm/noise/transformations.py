@@ -295,9 +295,8 @@ class Shift(Transformation):
 
 def _walk(sign: tf.Tensor, length: Size, steps: tf.Tensor | None = None) -> tf.Tensor:
     """Up an axis for a sign of 1, and down it for -1. Zeros for 0."""
-    return sign * (tf.range(length) if steps is None else steps) + tf.maximum(-sign, 0) * (
-        length - 1
-    )
+    steps = tf.range(length) if steps is None else steps
+    return sign * steps + tf.maximum(-sign, 0) * (length - 1)
 
 
 def _checked_axes(axes: Any) -> Axes:

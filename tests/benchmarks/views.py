@@ -5,6 +5,7 @@ DIR has train/, validation/ and test/, each with images/ and masks/. The trained
 runs/bench-views, and the same command resumes.
 """
 
+import itertools
 import os
 import sys
 import tempfile
@@ -65,10 +66,8 @@ def masks():
 
 def exports():
     """The share of the test pixels whose class differs from Keras's."""
-    model, (x, y) = (
-        kcm.KCM(trained_unet(), inference_noise=SIZES, outputs="aligned"),
-        scenes("test"),
-    )
+    model = kcm.KCM(trained_unet(), inference_noise=SIZES, outputs="aligned")
+    x, y = scenes("test")
     for name, own in ("One view", model.base), ("Six", unet.compiled(model)):
         print(f"{name}: mean IoU {own.evaluate(x, y, verbose=0)[1]:.2%}")
     expected = model.predict(x, verbose=0)
@@ -78,17 +77,14 @@ def exports():
             run = getattr(serving, format)(str(path))
             found = np.concatenate([run(batch) for batch in np.array_split(x, 30)])
             changed = np.sum(found.argmax(-1) != expected.argmax(-1))
-            print(
-                f"{format}: {changed} of {y.size:,} pixels differ, logits by {np.abs(found - expected).max():.1e}"
-            )
+            error = np.abs(found - expected).max()
+            print(f"{format}: {changed} of {y.size:,} pixels differ, logits by {error:.1e}")
 
 
 def picture():
     """The test scene whose share of right pixels gains the median amount."""
-    model, (x, y) = (
-        kcm.KCM(trained_unet(), inference_noise=SIZES, outputs="aligned"),
-        scenes("test"),
-    )
+    model = kcm.KCM(trained_unet(), inference_noise=SIZES, outputs="aligned")
+    x, y = scenes("test")
     one, six = (own.predict(x, verbose=0).argmax(-1) for own in (model.base, model))
     scene = np.argsort(np.sum(six == y, (1, 2)) - np.sum(one == y, (1, 2)))[len(x) // 2]
     figure = Figure((10, 2.2), layout="constrained")
@@ -107,9 +103,7 @@ def picture():
 def ratios(runs, batches, rounds=5):
     """Each function's median time over the first's, taking turns."""
     seconds = np.zeros((1 + rounds, len(runs)))
-    for round_, (index, run) in (
-        (r, entry) for r in range(1 + rounds) for entry in enumerate(runs.values())
-    ):
+    for round_, (index, run) in itertools.product(range(1 + rounds), enumerate(runs.values())):
         start = time.perf_counter()
         for batch in batches:
             run(batch)
@@ -170,9 +164,8 @@ def early_exit():
     }
     for name, model in models.items():
         right = {k: classes(model, moved) == y for k, moved in attacked.items()}
-        print(
-            f"{name}: {right[name].mean():.1%} under its own attack, {np.all([*right.values()], 0).mean():.1%} under all three"
-        )
+        own, worst = right[name].mean(), np.all([*right.values()], 0).mean()
+        print(f"{name}: {own:.1%} under its own attack, {worst:.1%} under all three")
 
 
 def exit_time():

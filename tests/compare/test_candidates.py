@@ -85,11 +85,14 @@ def test_indices_get_no_noise(tried):
         {"noise": kcm.noise.Polynomial([0.1, 0.2, 0.3], 2), "mixup": kcm.layers.CutMix(0.5)},
         {"noise": tfp.distributions.StudentT(3.0, 0.0, 0.1), "inference_samples": 3},
         {"noise": 0.1, "mixup": kcm.layers.Mixup(0.2, probability=0.5), "at": "it's"},
+        {"noise": kcm.noise.Flip(axes=(1, 2)), "outputs": ["invariant"]},
+        {"inference_noise": kcm.noise.Rotate90(axes=(1, 2)), "early_exit": 0.7},
+        {"inference_noise": kcm.noise.Resize(0.75, 1, multiple=2)},
     ],
 )
 def test_the_line_builds_the_setting(options):
     steps = [keras.layers.Conv2D(3, 1, name="it's"), keras.layers.GlobalAveragePooling2D()]
-    base = keras.Sequential([keras.Input((8, 8, 3)), *steps])
+    base = keras.Sequential([keras.Input((None, None, 3)), *steps])
     model, scope = kcm.KCM(base, **options), {"kcm": kcm, "base": base}
     exec(python_line(model), scope)
 
