@@ -8,6 +8,8 @@ import runpy
 import shlex
 
 import keras
+import nbclient
+import nbformat
 import numpy as np
 import pytest
 
@@ -34,6 +36,21 @@ def test_example(script, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(keras.Model, "fit", None)
         runpy.run_path(str(script), run_name="__main__")
         assert capsys.readouterr().out.split("\n\n")[1:] == output.split("\n\n")[1:]
+
+
+@pytest.mark.slow
+def test_the_notebook(tmp_path):
+    notebook = nbformat.read(ROOT / "examples/compare_to_export.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path)
+    nbformat.write(notebook, tmp_path / "executed.ipynb")
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 3
+    assert any("Use KCM" in output.get("data", {}).get("text/html", "") for output in outputs)
+    printed = "".join(output.get("text", "") for output in outputs)
+    clean, dirty = (
+        float(re.search(rf"{name}: ([\d.]+)", printed)[1]) for name in ("Clean", "Dirty")
+    )
+    assert clean > 95 and dirty > 80
 
 
 FAULTY = """

@@ -1,7 +1,6 @@
 """Writes a LiteRT file, and checks it in an interpreter."""
 
 import dataclasses
-import functools
 import itertools
 import zipfile
 from collections.abc import Callable
@@ -11,13 +10,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
 
 from keras_kcm._adapters import agreement
 from keras_kcm._adapters.probes import Batch
 from keras_kcm._core.export_mode import exporting
 from keras_kcm._core.keras_internals import input_names
 from keras_kcm._core.types import Tensors
+from keras_kcm.export import litert_graph
 from keras_kcm.export.conversion import MISTRANSLATED, explained
 from keras_kcm.export.saved_model import archive
 
@@ -41,7 +40,7 @@ def write(
     with exporting():
         traced = serve.get_concrete_function()
         archive(model, serve).write_out(folder, verbose=False)
-    _rewrite_softplus(Path(folder, "saved_model.pb"))
+    litert_graph.rewrite(Path(folder, "saved_model.pb"))
 
     def converter(options: dict[str, Any]) -> Any:
         made = tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=["serving_default"])
@@ -88,25 +87,6 @@ def _interpreter_class() -> Any:
             "`pip install ai-edge-litert`."
         ) from error
     return Interpreter
-
-
-def _rewrite_softplus(file: Path) -> None:
-    """LiteRT's log(1 + exp(x)) is infinite above 88. This gives it relu(x) + softplus(-|x|)."""
-    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
-
-    def add(nodes: Any, like: Any, op: str, *inputs: str) -> str:
-        name = f"{like.name}/{len(nodes)}"
-        nodes.add(name=name, op=op, input=inputs, attr={"T": like.attr["T"]})
-        return f"{name}:{'z' if len(inputs) == 2 else 'activations'}:0"
-
-    for function in saved.meta_graphs[0].graph_def.library.function:
-        for node in [node for node in function.node_def if node.op == "Softplus"]:
-            new, x = functools.partial(add, function.node_def, node), node.input[0]
-            relu = new("Relu", x)
-            rest = new("Softplus", new("Sub", new("Sub", x, relu), relu))
-            # Its readers name an output that Relu has too, and the sum is positive.
-            node.op, node.input[0] = "Relu", new("AddV2", relu, rest)
-    file.write_bytes(saved.SerializeToString())
 
 
 def _configure(target: Any, options: dict[str, Any]) -> None:

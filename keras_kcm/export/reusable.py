@@ -129,8 +129,7 @@ def _without_head(model: keras.Layer, output_layer: str | int, specs: list[Specs
             f"The noise comes after `output_layer`, at '{smoothed.at}'. Export `model.base`."
         ) from error
     features = keras.tree.flatten(getattr(backbone, "outputs", None))[0]
-    is_a_map = features is not None and has_spatial_axes(features.shape)
-    if is_a_map and "aligned" in keras.tree.flatten(smoothed.outputs):
+    if features is not None and has_spatial_axes(features.shape):
         wrapper = wrapper.around(backbone, outputs="aligned")
     with restoring():  # What the model's own head reads is averaged as it is.
         build_for(wrapper, specs)

@@ -248,15 +248,16 @@ class KernelConvoluted(SeededLayer):
     # Calling
 
     @contextlib.contextmanager
-    def in_a_step(self, mix: Callable[[Tensors], Tensors] | None, weighs: bool) -> Iterator[None]:
+    def in_a_step(
+        self, mix: Callable[[Tensors], Tensors] | None, gaps: alignment.Gaps
+    ) -> Iterator[None]:
         """For a training step that calls this layer meanwhile.
 
         Args:
             mix: With `at`, the tensors that cross the cut are passed through it.
-            weighs: The step gives no weight to the places of an aligned output that no draw saw,
-                so they are marked, and need no plain view.
+            gaps: What the step needs at the places of an aligned output that no draw saw.
         """
-        vars(self._step.value).update(mix=mix, weighs=weighs)
+        vars(self._step.value).update(mix=mix, gaps=gaps)
         try:
             yield
         finally:
@@ -309,7 +310,7 @@ class KernelConvoluted(SeededLayer):
             next_seed=self._next_seed if training or self.inference == "random" else None,
             stored=self._offsets,
             exit_at=None if training else self.early_exit,
-            leaves_gaps=getattr(self._step.value, "weighs", False),
+            gaps=getattr(self._step.value, "gaps", alignment.Gaps.FILLED),
         )
 
     def random_export_error(self, format: str) -> str:

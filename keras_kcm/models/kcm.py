@@ -13,7 +13,7 @@ from keras_kcm._core import arguments, keras_internals
 from keras_kcm._core.types import Config, Shapes, Specs, Tensors
 from keras_kcm.export import FORMATS, export_model
 from keras_kcm.layers import KernelConvoluted, Mixup
-from keras_kcm.layers._draws.alignment import get_seen
+from keras_kcm.layers._draws.alignment import Gaps, get_seen
 from keras_kcm.layers._draws.averaging import batch_norms
 from keras_kcm.layers._draws.placement import is_restoring, restoring
 from keras_kcm.layers._network.inputs import declared_inputs, require_layer
@@ -175,12 +175,20 @@ class KCM(TaskInputs, keras_internals.Trainer):
         self.mixup.check_inputs(placed.continuous(placed.specs))
 
     def compile(
-        self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         """As in Keras."""
         if not self._is_stored:
             output_kinds.check_loss(self.smoothed, loss)
-        super().compile(optimizer, loss, *args, **kwargs)
+        super().compile(optimizer, loss, loss_weights, metrics, weighted_metrics, *args, **kwargs)
+        self._scores_places = unseen.score_each_place([metrics, weighted_metrics])
 
     def compile_from_config(self, config: Config) -> None:
         """Keras would skip this, as for any model that has its own `compile`."""
@@ -224,7 +232,7 @@ class KCM(TaskInputs, keras_internals.Trainer):
         batch = None if self.mixup is None else MixedBatch(self.mixup, self.smoothed.placement)
         with tf.GradientTape() as tape, contextlib.ExitStack() as mixing:
             mixing.enter_context(
-                self.smoothed.in_a_step(batch.inputs if batch else None, self._weighs_places)
+                self.smoothed.in_a_step(batch.inputs if batch else None, self._gaps)
             )
             if batch is not None and not self.smoothed.at:
                 x = batch.inputs(x)
@@ -257,18 +265,18 @@ class KCM(TaskInputs, keras_internals.Trainer):
         replica.pool_statistics(batch_norms(self.base))
         if batch is not None:
             y, sample_weight = batch.pasted((y, sample_weight))
-        if has_gaps:
+        if has_gaps and self._scores_places:
             names = getattr(self.base, "output_names", ())
             y, y_pred, sample_weight = unseen.for_metrics(y, y_pred, sample_weight, names)
         return replicas.reducible(self.compute_metrics(x, y, y_pred, sample_weight))
 
     @property
-    def _weighs_places(self) -> bool:
-        """Whether the outputs go straight to the compiled losses and metrics."""
+    def _gaps(self) -> Gaps:
+        """Unseen places can be left out if the outputs go straight to the compiled losses."""
         names = "call", "compute_loss", "compute_metrics"
-        return self.loss is not None and all(
-            getattr(type(self), n) is getattr(KCM, n) for n in names
-        )
+        if self.loss is None or any(getattr(type(self), n) is not getattr(KCM, n) for n in names):
+            return Gaps.FILLED
+        return Gaps.MARKED if self._scores_places else Gaps.BOTH
 
     def _training_outputs(self, x: Tensors) -> tuple[Tensors, tf.Tensor | None]:
         """The averaged outputs and, for `consistency`, those of each draw."""

@@ -103,6 +103,24 @@ def compares_rows(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> bool:
     return False
 
 
+def compares_places(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> bool:
+    """Whether its value at one place of a made-up map depends on the prediction at another."""
+    rng = np.random.default_rng(0)
+    labels, before = (
+        rng.uniform(0.1, 0.9, [1, *(n or 8 for n in x.shape[1:])]) for x in (y, y_pred)
+    )
+    after, half = before.copy(), before.shape[1] // 2
+    after[:, :half] **= 3
+    with tf.init_scope():
+        try:
+            first, second = (
+                np.array(unreduced(loss, tf.round(labels), tf.constant(p))) for p in (before, after)
+            )
+        except Exception:  # The user's code, on values that it was not made for.
+            return False
+    return not np.allclose(first[:, half:], second[:, half:], equal_nan=True)
+
+
 def needs_exact_labels(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> bool:
     """Whether it jumps as labels leave 0 or 1, as a loss does that tests `y == 1` or casts `y`."""
     if guesses_signs(loss):  # It is handed signs.

@@ -1,6 +1,7 @@
 """Gives no weight to the places of an aligned output that no draw of a training step saw."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -9,6 +10,7 @@ from keras_kcm._core.keras_internals import get_mask, with_mask
 from keras_kcm._core.types import Tensors
 from keras_kcm.layers._draws.alignment import get_seen
 from keras_kcm.layers._draws.pairing import to_rank
+from keras_kcm.layers._draws.probabilities import chosen
 from keras_kcm.models import loss_traits
 
 
@@ -31,7 +33,8 @@ def masked(
     lacks_channels = y_pred.shape[-1] == 1 and len(y.shape) == rank and loss.reduction != "sum"
     if lacks_channels and values is not None and len(values.shape) < rank:
         values = loss_traits.unreduced(loss, y := y[..., None], y_pred)
-    if values is None or not values.shape[:rank].is_compatible_with(seen.shape):
+    has_each = values is not None and values.shape[:rank].is_compatible_with(seen.shape)
+    if values is None or not has_each or loss_traits.compares_places(loss, y, y_pred):
         raise ValueError(
             f"`Shift` hides a border of each aligned output, and the loss '{loss.name}' has no "
             "value for each place, so it cannot leave that out. Use one that has, such as "
@@ -39,16 +42,24 @@ def masked(
         )
     if (mask := get_mask(y_pred)) is not None:
         seen &= tf.reshape(mask, tf.shape(seen))
-    rank = len(values.shape)
-    return (
-        y,
-        with_mask(y_pred, to_rank(seen, rank)),
-        None if weight is None else to_rank(weight, rank),
-    )
+    rank, copy = len(values.shape), chosen(get_seen(y_pred), y_pred, y_pred)
+    weight = None if weight is None else to_rank(weight, rank)
+    return y, with_mask(copy, to_rank(seen, rank)), weight  # The metrics must not meet that mask.
 
 
 def loss(own: keras.Loss, y: Tensors, y_pred: Tensors, weight: tf.Tensor | None) -> tf.Tensor:
     return own(*masked(own, y, y_pred, weight))
+
+
+def score_each_place(metrics: Any) -> bool:
+    """Whether all of `compile`'s are Keras's own metrics. Any other may need whole examples."""
+
+    def is_stock(metric: Any) -> bool:
+        is_a_wrapper = type(metric) is keras.metrics.MeanMetricWrapper
+        is_from_keras = getattr(metric, "__module__", "").startswith("keras.")
+        return is_from_keras and not (is_a_wrapper or isinstance(metric, keras.Loss))
+
+    return all(m is None or isinstance(m, str) or is_stock(m) for m in keras.tree.flatten(metrics))
 
 
 def for_metrics(

@@ -38,14 +38,23 @@ def segmenting(noise, size=(None, None), **options):
     return kcm.KCM(base, inference_noise=noise, outputs="aligned", **options), IMAGES
 
 
+def u_net():
+    image = keras.Input((None, None, 3), name="pixels")
+    low = layers.UpSampling2D()(layers.Conv2D(2, 3, 2, "same")(image))
+    base = keras.Model(
+        image, layers.Conv2D(3, 3, padding="same")(layers.Concatenate()([low, image]))
+    )
+    views = Compose(Flip(), Resize(0.7, 1, multiple=2))
+    return kcm.KCM(base, inference_noise=views, outputs="aligned"), IMAGES
+
+
 def of_volumes():
     base = keras.Sequential(
         [keras.Input((6, 3, 3, 2), name="pixels"), layers.Dense(2), layers.Softmax(1)]
     )
     views = Compose(Flip(axes=1), Rotate90(axes=(2, 3)), Shift(1, axes=(1, 2, 3)))
-    return kcm.KCM(base, views, outputs="aligned", inference_samples=10), IMAGES.reshape(
-        7, 6, 3, 3, 2
-    )
+    model = kcm.KCM(base, views, outputs="aligned", inference_samples=10)
+    return model, IMAGES.reshape(7, 6, 3, 3, 2)
 
 
 def exiting():
@@ -53,14 +62,14 @@ def exiting():
     steps = layers.Conv2D(4, 3), layers.Flatten(), layers.Dense(3, "softmax")
     base = keras.Sequential([keras.Input((6, 6, 3), name="pixels"), *steps])
     threshold = float(np.sort(np.max(base(IMAGES), 1))[3:5].mean())
-    return kcm.KCM(
-        base, Compose(Flip(), Shift(1)), inference_samples=6, early_exit=threshold
-    ), IMAGES
+    model = kcm.KCM(base, Compose(Flip(), Shift(1)), inference_samples=6, early_exit=threshold)
+    return model, IMAGES
 
 
 MODELS = {
     "turns and shifts of a mask": lambda: segmenting(Compose(Rotate90(), Shift(2)), (6, 6)),
     "sizes of a mask": lambda: segmenting(Compose(Flip(), Resize(1, 1.4, multiple=2))),
+    "U-Net of any size": u_net,
     "volumes": of_volumes,
     "early exit": exiting,
     "views": viewed,
@@ -85,3 +94,13 @@ def test_the_export_answers_as_keras(name, format, tmp_path):
         np.testing.assert_allclose(
             answer if serve else run_file(path, rows), model(rows), atol=1e-5
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", FILES)
+def test_a_file_refuses_a_size_that_cannot_be_aligned(format, tmp_path):
+    base = keras.Sequential([keras.Input((None, None, 3), name="pixels"), layers.MaxPooling2D()])
+    path = export(kcm.KCM(base, Flip(), outputs="aligned"), tmp_path, format)
+    np.testing.assert_allclose(run_file(path, IMAGES), base(IMAGES), atol=1e-6)
+    with pytest.raises(Exception, match=r"(?i)reshape"):
+        run_file(path, IMAGES[:, :5, :5])

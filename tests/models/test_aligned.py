@@ -249,6 +249,25 @@ def two_images():
         (lambda: segmenter(layers.Cropping2D(1)), Flip(), "aligned", "whole fraction"),
         (lambda: segmenter(layers.Dense(4), layers.Permute((3, 1, 2))), Flip(), "aligned", "order"),
         (two_images, [Flip(), Shift(1)], "aligned", "same views"),
+        (two_images, [Flip(), None], "aligned", "same views"),
+        (
+            lambda: segmenter(layers.Reshape((64, 3)), layers.Permute((2, 1)), layers.ReLU()),
+            Flip(),
+            "aligned",
+            "order",
+        ),
+        (
+            lambda: segmenter(layers.GlobalAveragePooling1D(), layers.Dense(4), shape=(16, 2)),
+            Flip(axes=1),
+            "aligned",
+            "cannot be aligned",
+        ),
+        (
+            lambda: segmenter(layers.Lambda(lambda y: y[:, 0, ..., :2]), shape=(8, 8, 8, 1)),
+            Flip(axes=3),
+            "aligned",
+            "cannot be aligned",
+        ),
     ],
 )
 def test_refusals(base, noise, outputs, message):
@@ -341,15 +360,42 @@ def test_an_unseen_place_has_no_weight(mixup):
     assert logs == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_loss_without_a_value_for_each_place_is_refused_under_shifts():
+def with_dice(y, p):
+    return keras.losses.categorical_crossentropy(y, p) + keras.losses.dice(y, p)
+
+
+@pytest.mark.parametrize("loss", [keras.losses.Dice(), with_dice], ids=["dice", "sum"])
+def test_a_loss_without_a_value_for_each_place_is_refused_under_shifts(loss):
     base, x, _ = perfect(layers.Softmax())
     for noise in Flip(), Shift(1):
         model = kcm.KCM(base, noise, outputs="aligned")
-        model.compile("sgd", keras.losses.Dice(), run_eagerly=True)
+        model.compile("sgd", loss, run_eagerly=True)
         if noise == Flip():
-            assert model.train_on_batch(x, x) < 1e-6
+            assert model.train_on_batch(x, x) < 1e-5
     with pytest.raises(ValueError, match="no value for each place"):
         model.train_on_batch(x, x)
+
+
+def test_a_metric_of_whole_images_gets_whole_images():
+    def worst_pixel(y, p):
+        return tf.reduce_max(abs(y - p), (1, 2, 3))
+
+    base, x, _ = perfect(layers.Softmax())
+    y = x * np.linspace(0, 1, 16, dtype="float32")[:, None, None, None]
+    model = kcm.KCM(base, Shift(3), outputs="aligned", seed=0)
+    model.compile("sgd", lambda y, p: tf.reduce_sum(abs(y - p), -1), metrics=[worst_pixel])
+    plain = kcm.KCM(base, Shift(3), outputs="aligned", seed=0)
+    plain.compile(keras.optimizers.SGD(0.0), model.loss)
+    loss = plain.train_on_batch(x, y)
+    assert model.train_on_batch(x, y) == pytest.approx([loss, 0.5])
+
+
+def test_a_size_that_only_the_resized_views_suit():
+    inputs = keras.Input((None, None, 2))
+    base = keras.Model(inputs, inputs + layers.UpSampling2D(4)(layers.MaxPooling2D(4)(inputs)))
+    model = kcm.KCM(base, inference_noise=Resize(1, multiple=4), outputs="aligned")
+    expected = tf.image.resize(base(tf.image.resize(X[:, :7], (8, 8))), (7, 8))
+    np.testing.assert_allclose(model.predict_on_batch(X[:, :7]), expected, atol=1e-5)
 
 
 def test_outside_fit_an_unseen_place_takes_the_plain_view():

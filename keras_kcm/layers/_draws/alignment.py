@@ -1,5 +1,6 @@
 """Outputs that are maps of the input, and how each draw's is moved back before the mean."""
 
+import enum
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,14 @@ HOW_TO_STATE = (
 )
 # Each transformation of one pass, in order, with its draw for each row.
 Moves = Sequence[tuple[Transformation, tf.Tensor]]
+
+
+class Gaps(enum.Flag):
+    """The places that no draw saw are `FILLED` from the plain view, or `MARKED` for `get_seen`."""
+
+    FILLED = enum.auto()
+    MARKED = enum.auto()
+    BOTH = FILLED | MARKED
 
 
 def checked(outputs: Any) -> Any:
@@ -90,22 +99,29 @@ class Map:
             strides = {a: given[a] // sizes[a] for a in axes if not given[a] % sizes[a]}
             others, has_own_channels = set(axes) - set(strides), len(shape) == len(given)
             fits = len(others) <= has_own_channels and others <= {1, len(given) - 1} - moved
-            if fits and len({strides[axis] for axis in image}) < 2:
+            alike = {strides.get(axis) for axis in image}
+            if len(shape) < len(given):  # An axis of classes must not pass for one of places.
+                places = axes[:-1] if sizes == (*shape, 1) else axes[1:]
+                alike = {strides.get(axis) for axis in places} | ({1} if len(places) < 2 else set())
+            if fits and len(alike) < 2:
                 is_own = len(sizes) == len(shape) and len(sizes) - 1 not in moved
                 return cls(form, sizes, strides, is_own and form.shape[-1] == sizes[-1])
         return None
 
-    def shape_for(self, x: tf.Tensor, rows: Size) -> list[Size]:
+    def shape_for(self, x: tf.Tensor, rows: Size, checks: bool = True) -> list[Size]:
+        """With `checks`, a size that is no whole fraction is below -1, which no runtime takes."""
         given, shape = keras.ops.shape(x), [rows, *self.sizes[1:]]
         for axis, stride in self.strides.items():
-            shape[axis] = given[axis] // stride * (1 - _sign(given[axis] % stride))
+            shape[axis] = given[axis] // stride
+            if checks and stride > 1:
+                shape[axis] -= given[axis] % stride * (given[axis] + 1)
         return shape
 
     def unfolded(self, y: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         """The output for `x`, with its axes where `x` has them."""
         shape = self.shape_for(x, keras.ops.shape(y)[0])
         is_known = all(isinstance(size, int) for size in (*shape[1:], *y.shape[1:]))
-        if is_known and math.prod(shape[1:]) != math.prod(y.shape[1:]):
+        if is_known and (min(shape[1:]) < 0 or math.prod(shape[1:]) != math.prod(y.shape[1:])):
             raise ValueError(
                 f"An input of shape {tuple(x.shape[1:])} gives an output of shape "
                 f"{tuple(y.shape[1:])}, which is not the same whole fraction of it as for other "
@@ -125,10 +141,6 @@ class Map:
         if len(own) == len(shape):
             return y
         return tf.squeeze(y, -1 if (*own, 1) == self.sizes else 1)
-
-
-def _sign(size: Size) -> Size:
-    return tf.minimum(size, 1) if tf.is_tensor(size) else min(size, 1)
 
 
 class Alignment:
@@ -154,9 +166,10 @@ class Alignment:
             if found is None or len(set(strides)) > 1:
                 raise ValueError(
                     f"The output '{form.name}' cannot be aligned: it has shape {form.shape[1:]} "
-                    f"for an input of {given[1:]}, and must have the input's axes in their order, "
-                    "each at its size or a whole fraction of it. If it is not a map, state it as "
-                    '"invariant" in a dict or list of `outputs`. Coordinates are not supported.'
+                    f"for a trial input of {given[1:]}, and must have the input's axes in their "
+                    "order, each at its size or a whole fraction of it. If it is not a map, "
+                    'state it as "invariant" in a dict or list of `outputs`. Coordinates, and maps '
+                    "that are larger than the input, are not supported."
                 )
             self.maps[index] = found
         shifted = self._axes.get(Shift, ())
@@ -219,7 +232,7 @@ class Alignment:
             if seen is not None:
                 seen = view.move(seen, back, axes)
             elif isinstance(view, Shift):
-                shape = own.shape_for(x, keras.ops.shape(draws)[0])
+                shape = own.shape_for(x, keras.ops.shape(draws)[0], checks=False)
                 seen = tf.ones([n if a in {0, *self._moved} else 1 for a, n in enumerate(shape)])
                 for column, axis in enumerate(axes):
                     source = tf.cast(tf.range(shape[axis]), back.dtype) - back[:, column, None]
@@ -251,11 +264,13 @@ def _per_output(outputs: Any, forms: Sequence[Form]) -> list[str]:
     return [outputs[name] for name in names] if isinstance(outputs, dict) else outputs
 
 
-def filled(outputs: Tensors, plain: Tensors) -> Tensors:
-    """With the `plain` view's answer at the places that no draw saw."""
+def filled(outputs: Tensors, plain: Tensors, marks: bool) -> Tensors:
+    """With the `plain` view's answer at the places that no draw saw, which `marks` keeps known."""
 
     def fill(y: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
         seen = get_seen(y)
-        return y if seen is None else probabilities.chosen(seen, y, other)
+        if seen is None:
+            return y
+        return with_seen(probabilities.chosen(seen, y, other), seen if marks else None)
 
     return keras.tree.map_structure(fill, outputs, plain)

@@ -51,6 +51,7 @@ def is_hard(outputs: Tensors, threshold: float, facts: Facts) -> tf.Tensor:
     """For each row, whether no class has a probability of `threshold`."""
     check(outputs, facts)
     y, activation = keras.tree.flatten(outputs)[0], _activation(facts)
+    rounding = 0.02 if y.dtype.size == 2 else 1e-3
     y = y if y.dtype == tf.float64 else tf.cast(y, tf.float32)
     if y.shape[1] == 1:
         y = tf.sigmoid(y) if activation == "linear" else y
@@ -58,7 +59,7 @@ def is_hard(outputs: Tensors, threshold: float, facts: Facts) -> tf.Tensor:
     elif activation == "linear":
         y = tf.nn.softmax(y)
     elif activation is None:  # Scaled logits, say, or the mean of an ensemble's probabilities.
-        is_whole = tf.abs(tf.reduce_sum(y, 1, keepdims=True) - 1) < 1e-3
+        is_whole = tf.abs(tf.reduce_sum(y, 1, keepdims=True) - 1) < rounding
         y = tf.where(is_whole & (tf.reduce_min(y, 1, keepdims=True) >= 0), y, tf.nn.softmax(y))
     return ~(tf.reduce_max(y, 1) >= threshold)
 

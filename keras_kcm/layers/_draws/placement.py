@@ -100,10 +100,13 @@ class Placement:
             for own, x in zip(views, flat, strict=True)
             if own
         }
-        if len(sizes) > 1 and (found or self.resizes):
+        grid = flat[self.moved].shape[1:-1]
+        is_left = any(x.shape[1:-1] == grid and not own for own, x in zip(views, flat, strict=True))
+        if (len(sizes) > 1 and (found or self.resizes)) or (found and grid and is_left):
             raise ValueError(
-                "For aligned outputs or `Resize`, the inputs that are moved must have the same "
-                "views, and the same size along their axes. Give the others additive noise."
+                "For aligned outputs or `Resize`, the inputs that are maps must have the same "
+                "views, and the same size along their axes. Declare them all as floats, and give "
+                "the other inputs None or additive noise."
             )
         if found and found.step > 1:
             self.noises = [_in_steps(noise, found.step) for noise in self.noises]
@@ -194,7 +197,8 @@ class Placement:
                 tf32.check(x if padding is None else tf.where(padding.of(x), 0.0, x), spread)
 
     def facts(self, inputs: Tensors, training: bool = False) -> Facts:
-        return self.network.facts(inputs, training, self._is_noisy)
+        # Under `Resize`, the network need not take the inputs at their own size.
+        return self.network.facts(self.specs if self.resizes else inputs, training, self._is_noisy)
 
     @property
     def discrete(self) -> list[np.ndarray]:

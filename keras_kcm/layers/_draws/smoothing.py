@@ -32,7 +32,7 @@ class Smoothing:
         with_gradient: How many of them are back-propagated through.
         next_seed: Gives a seed for fresh draws. Without it, the `stored` ones are taken.
         exit_at: The probability at which the plain view answers alone, if any.
-        leaves_gaps: The places of an aligned output that no draw saw may be marked, not filled.
+        gaps: What becomes of the places of an aligned output that no draw saw.
     """
 
     plan: Plan
@@ -46,7 +46,7 @@ class Smoothing:
     next_seed: Callable[[], tf.Tensor] | None
     stored: Mapping[str, Offsets]
     exit_at: float | None
-    leaves_gaps: bool
+    gaps: alignment.Gaps
 
     def __call__(
         self, inputs: Tensors, mix: Callable[[Tensors], Tensors] | None, average: bool
@@ -121,7 +121,7 @@ class Smoothing:
         else:
             outputs = averaging.each_draw(evaluate, self.total, max(passes[0].size, 1))
         if plain is not None:
-            return alignment.filled(outputs, plain)
+            return alignment.filled(outputs, plain, self._gaps is alignment.Gaps.BOTH)
         return outputs
 
     @functools.cached_property
@@ -134,6 +134,13 @@ class Smoothing:
         is_still = all(list(draws[0]) == view.still for view, draws in self._views.items())
         return is_still and all(part in self._views for part in parts)
 
+    @property
+    def _gaps(self) -> alignment.Gaps:
+        """Marks are of use only where a loss has a value for each place."""
+        aligned = self.plan.placed.alignment
+        can_mark = aligned and all(own.has_channels_last for own in aligned.maps.values())
+        return self.gaps if can_mark else alignment.Gaps.FILLED
+
     @functools.cached_property
     def _needs_the_plain_view(self) -> bool:
         """For the places of an aligned output that no draw saw."""
@@ -141,9 +148,7 @@ class Smoothing:
         if not aligned or not any(isinstance(v, Shift) and v.pixels for v in placed.views):
             return False
         if self.next_seed:
-            return not (
-                self.leaves_gaps and all(m.has_channels_last for m in aligned.maps.values())
-            )
+            return self._gaps is not alignment.Gaps.MARKED
         with tf.init_scope():
             return aligned.leaves_gaps(keras.tree.flatten(placed.specs)[placed.moved], self._views)
 

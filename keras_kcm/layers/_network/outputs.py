@@ -11,6 +11,7 @@ from keras_kcm.layers._draws.probabilities import ClassAxes, best_fit
 from keras_kcm.layers._network.trace import Trace
 
 _RESHAPING = {"Cast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze"}
+_REORDERING = {"GatherV2", "ReverseV2", "Roll", "Transpose"}
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,20 @@ def activation(trace: Trace, output: tf.Tensor) -> str | None:
 
 
 def unflattened(trace: Trace, output: tf.Tensor) -> tuple[int, ...] | None:
-    """The shape of the map that was reshaped to fewer axes, and since changed entry by entry."""
+    """The shape of the map that was reshaped to fewer axes, and since changed entry by entry.
+
+    If its entries were also put in another order, that is only its batch axis.
+    """
     reached, rank = trace.reached(trace.inputs), output.shape.rank or 0
     # A map that has only lost an axis of 1, as within a 1-D convolution, is still a map.
     own = _sizes(output) if rank > 2 else None
     source: tf.Tensor | None = output
+    is_reordered = False
     while rank and source is not None:
         for x in trace.history(source, _RESHAPING):
             if (x.shape.rank or 0) > rank and has_spatial_axes(x.shape) and _sizes(x) != own:
-                return tuple(x.shape)
+                return tuple(x.shape[:1] if is_reordered else x.shape)
+        is_reordered |= x.op.type in _REORDERING
         is_product = x.op.type == "Einsum" or "MatMul" in x.op.type
         alike = (y for y in x.op.inputs if id(y) in reached and _sizes(y) == _sizes(x))
         source = None if is_product else next(alike, None)
