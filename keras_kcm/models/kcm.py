@@ -88,11 +88,11 @@ class KCM(TaskInputs, keras_internals.Trainer):
         self.consistency = consistency_weight(consistency, self.smoothed)
         self._symbolic = _Symbolic()
         self._is_stored = is_restoring()
-        if getattr(base, "compiled", False) and not self._is_stored:
-            output_kinds.check_loss(self.smoothed, base.loss)
         declared = declared_inputs(base)
         if declared is not None and self.smoothed.can_build_for(declared):
             self.build(keras.tree.map_structure(lambda x: x.shape, declared))
+        if getattr(base, "compiled", False) and not self._is_stored:
+            output_kinds.check_loss(self.smoothed, base.loss)
 
     def __setattr__(self, name: str, value: object) -> None:
         is_option = name in OPTIONS and type(self) is KCM  # A subclass may have its own `seed`.

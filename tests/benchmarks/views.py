@@ -30,7 +30,7 @@ OUT = Path("runs/bench-views")
 SIX = Compose(Flip(), Shift(1))
 SIZES = Compose(Flip(), Resize(0.75, 1, 1.25))
 THRESHOLDS = 0.5, 0.6, 0.7, 0.8, 0.9
-MOST_CHANGED = 0.0015  # Of the validation answers. No more accuracy than that can be lost on them.
+MOST_LOST = 0.0015  # Of the six views' accuracy on the validation images.
 
 
 def scenes(split):
@@ -139,23 +139,25 @@ def classes(model, x):
     return model.predict(x, batch_size=250, verbose=0).argmax(1)
 
 
+def accuracy(model, split):
+    return np.mean(classes(model, split.inputs()) == split.y)
+
+
 def chosen(base, validation):
-    """The lowest threshold that changes hardly any answer of the six views."""
-    every = classes(exiting(base, None), x := validation.inputs())
-    return next(
-        p for p in THRESHOLDS if np.mean(classes(exiting(base, p), x) != every) <= MOST_CHANGED
-    )
+    least = accuracy(exiting(base, None), validation) - MOST_LOST
+    return next(p for p in THRESHOLDS if accuracy(exiting(base, p), validation) >= least)
 
 
 def early_exit():
     base, validation, test = quick()
     x, threshold = test.inputs(), chosen(base, validation)
     print(f"The validation images choose {threshold}.")
-    print("| Threshold | Accuracy | Mean passes |\n|---|---|---|")
+    print("| Threshold | Validation | Test | Mean passes |\n|---|---|---|---|")
     for p in (0, *THRESHOLDS, None):
         model = exiting(base, p)
         passes = np.mean([model.smoothed.passes(batch) for batch in np.split(x, 40)])
-        print(f"| {p} | {np.mean(classes(model, x) == test.y):.2%} | {passes:.2f} |", flush=True)
+        scores = " | ".join(f"{accuracy(model, split):.2%}" for split in (validation, test))
+        print(f"| {p} | {scores} | {passes:.2f} |", flush=True)
     x, y = x[:1000], test.y[:1000]
     models = {"One view": base, "Early exit": exiting(base, threshold), "Six": exiting(base, None)}
     attacked = {

@@ -192,7 +192,7 @@ PAIRS = tf.data.Dataset.from_tensor_slices(VALUES[:2])
         (VALUES[:2], {"epochs": 0, "validation": VALUES[2:]}, "Leave `validation` out"),
         (VALUES[:1], {}, "needs a compiled loss and targets"),
         (VALUES, {"learning_rate": 0.1}, "compile the model, and pass"),
-        (VALUES, {"noise": kcm.noise.Flip()}, "needs images"),
+        (VALUES, {"noise": kcm.noise.Flip()}, "Name its `axes`"),
     ],
 )
 def test_refusals_come_before_any_training(data, options, message, monkeypatch):

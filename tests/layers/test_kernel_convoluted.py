@@ -484,4 +484,4 @@ def test_float64_and_int64_inputs():
 def test_too_many_views_are_refused_before_they_are_listed():
     base = keras.Sequential([keras.Input((4, 4, 1)), layers.Flatten()])
     with pytest.raises(ValueError, match="Lower `inference_samples`"):
-        kcm.KCM(base, kcm.noise.Shift(1), inference_samples=10**9)
+        kcm.KCM(base, kcm.noise.Shift(1), inference_samples=10**9, outputs="invariant")

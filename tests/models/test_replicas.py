@@ -30,7 +30,8 @@ def test_replicas_draw_their_own_views_and_boxes_and_follow_the_probability(mirr
     x = np.random.default_rng(0).random((30, 4, 4, 1), np.float32)
     with mirrored.scope():
         views = kcm.noise.Compose(kcm.noise.Flip(), kcm.noise.Shift(1))
-        smoothed, mixer = kcm.layers.KernelConvoluted(layers.Flatten(), views), kcm.layers.CutMix()
+        smoothed = kcm.layers.KernelConvoluted(layers.Flatten(), views, outputs="invariant")
+        mixer = kcm.layers.CutMix()
         smoothed.build(x.shape)
     step = graph(lambda: mirrored.run(lambda: [f(x, training=True) for f in (smoothed, mixer)]))
     first, second = mirrored.experimental_local_results(step())
