@@ -45,7 +45,7 @@ def test_the_notebook(tmp_path):
     nbformat.write(notebook, tmp_path / "executed.ipynb")
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 3
-    assert any("Use KCM" in output.get("data", {}).get("text/html", "") for output in outputs)
+    assert any("ERM" in output.get("data", {}).get("text/html", "") for output in outputs)
     printed = "".join(output.get("text", "") for output in outputs)
     clean, dirty = (
         float(re.search(rf"{name}: ([\d.]+)", printed)[1]) for name in ("Clean", "Dirty")

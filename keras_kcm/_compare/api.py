@@ -31,7 +31,7 @@ from keras_kcm._runs.problem import Fit, Problem
 from keras_kcm._runs.settings import FROM_PYTHON, OPTIONS
 from keras_kcm._runs.start import ModelSource, Start
 from keras_kcm.layers._draws import alignment
-from keras_kcm.layers._draws.placement import restoring
+from keras_kcm.layers._draws.stored import restoring
 from keras_kcm.models import KCM
 
 _RECIPE = ("optimizer", "learning_rate", "weight_decay", "pad", "flip")

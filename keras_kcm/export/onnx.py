@@ -43,6 +43,7 @@ def write(
                 serve, serve.input_signature, opset_version, custom_rewriter=[_rewrite_erfc]
             )
         _store_constants(proto.graph, traced)
+        _show_weights_to_loops(proto.graph, {entry.name for entry in proto.graph.initializer})
         if names:
             proto.metadata_props.add(key="class_names", value=json.dumps(names))
         file.write_bytes(proto.SerializeToString())
@@ -67,6 +68,17 @@ def _store_constants(graph: Any, traced: Any) -> None:
     for entry in [entry for entry in graph.input if entry.name in constants]:
         graph.initializer.append(from_array(np.asarray(constants[entry.name]), entry.name))
         graph.input.remove(entry)
+
+
+def _show_weights_to_loops(graph: Any, constants: set[str]) -> None:
+    """The converter hands them round as state, which the runtime neither fuses nor packs."""
+    for loop in (node for node in graph.node if node.op_type == "Loop"):
+        (body,) = (attribute.g for attribute in loop.attribute)
+        carried = zip(loop.input[2:], body.input[2:], body.output[1:], strict=False)
+        outer = {x.name: name for name, x, y in carried if name in constants and x.name == y.name}
+        for node in body.node:
+            node.input[:] = [outer.get(name, name) for name in node.input]
+        _show_weights_to_loops(body, constants)
 
 
 def _array(x: tf.Tensor) -> np.ndarray:

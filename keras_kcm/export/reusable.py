@@ -16,7 +16,7 @@ from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.staging import staged
 from keras_kcm._core.types import Specs, Tensors
 from keras_kcm.export.saved_model import annotate
-from keras_kcm.layers._draws.placement import restoring
+from keras_kcm.layers._draws.stored import restoring
 from keras_kcm.layers.reusable import Reusable
 
 

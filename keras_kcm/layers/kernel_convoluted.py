@@ -14,10 +14,11 @@ from keras_kcm._core.keras_internals import all_layers, with_mask
 from keras_kcm._core.types import Config, Shapes, Specs, Tensors
 from keras_kcm.layers._draws import alignment, offsets, options
 from keras_kcm.layers._draws.early_exit import check as check_early_exit
-from keras_kcm.layers._draws.placement import Placement, restoring
+from keras_kcm.layers._draws.placement import Placement
 from keras_kcm.layers._draws.plan import SAME, Plans
 from keras_kcm.layers._draws.seeded import SeededLayer
 from keras_kcm.layers._draws.smoothing import Smoothing
+from keras_kcm.layers._draws.stored import restoring
 from keras_kcm.layers._network import inputs as input_forms
 from keras_kcm.layers._network import tf32
 from keras_kcm.layers._network.network import Network

@@ -15,7 +15,7 @@ from keras_kcm.export import FORMATS, export_model
 from keras_kcm.layers import KernelConvoluted, Mixup
 from keras_kcm.layers._draws.alignment import Gaps, get_seen
 from keras_kcm.layers._draws.averaging import batch_norms
-from keras_kcm.layers._draws.placement import is_restoring, restoring
+from keras_kcm.layers._draws.stored import is_restoring, restoring
 from keras_kcm.layers._network.inputs import declared_inputs, require_layer
 from keras_kcm.layers._network.preprocessor import Preprocessed, has_preprocessor, has_text
 from keras_kcm.layers.kernel_convoluted import OPTIONS, stored_noises

@@ -171,20 +171,22 @@ def early_exit():
 
 
 def exit_time():
+    """Every threshold in ONNX Runtime at batch 128, and the chosen one everywhere else."""
     base, validation, test = quick()
-    models = {"One view": base, "Early exit": exiting(base, chosen(base, validation))}
-    models["Six"], x = exiting(base, None), test.inputs()[: 20 * 128]
+    x, threshold = test.inputs()[: 20 * 128], chosen(base, validation)
+    every = {"One view": base} | {f"Exit at {p}": exiting(base, p) for p in (*THRESHOLDS, None)}
+    few = {name: every[name] for name in ("One view", f"Exit at {threshold}", "Exit at None")}
     with tempfile.TemporaryDirectory() as folder:
         for format, suffix in ("onnx", ".onnx"), ("litert", ".tflite"), ("tf_saved_model", ""):
             runs = {}
-            for name, model in models.items():
+            for name, model in (every if format == "onnx" else few).items():
                 kcm.export_model(model, path := Path(folder, name + suffix), format, verbose=False)
                 runs[name] = getattr(serving, format.removeprefix("tf_"))(str(path))
             for size, count in (128, len(x)), (1, 300):
                 print(f"{format}, batches of {size}")
                 ratios(runs, np.split(x[:count], count // size), 3)
     print("Keras, batches of 128")
-    ratios({name: model.predict_on_batch for name, model in models.items()}, np.split(x, 20), 3)
+    ratios({name: model.predict_on_batch for name, model in few.items()}, np.split(x, 20), 3)
 
 
 if __name__ == "__main__":

@@ -86,6 +86,7 @@ REFUSED = {
         "masked_timesteps": "attack certify vote",
     },
     "shape in `input_signature`": {
+        "aligned_masks": "vote",
         "masked_timesteps": "vote",
     },
     "the part after": {

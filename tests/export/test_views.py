@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -104,3 +105,14 @@ def test_a_file_refuses_a_size_that_cannot_be_aligned(format, tmp_path):
     np.testing.assert_allclose(run_file(path, IMAGES), base(IMAGES), atol=1e-6)
     with pytest.raises(Exception, match=r"(?i)reshape"):
         run_file(path, IMAGES[:, :5, :5])
+
+
+@pytest.mark.slow
+def test_the_weights_of_an_early_exits_later_views_are_constants_in_onnx(tmp_path):
+    """Only then does the runtime pack and fuse them, which more than halves their time."""
+    graph = onnx.load(export(exiting()[0], tmp_path, "onnx")).graph
+    (body,) = (node.attribute[0].g for node in graph.node if node.op_type == "Loop")
+    known = {entry.name for entry in (*graph.initializer, *body.initializer)}
+    known |= {node.output[0] for node in body.node if set(node.input) <= known}
+    (convolution,) = (node for node in body.node if node.op_type == "Conv")
+    assert convolution.input[1] in known

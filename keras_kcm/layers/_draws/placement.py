@@ -1,7 +1,5 @@
 """Noise on the inputs of one network: a wrapped layer, or the half of it after a cut."""
 
-import contextlib
-import contextvars
 import functools
 import math
 from collections.abc import Iterator, Mapping
@@ -16,31 +14,17 @@ from keras_kcm._core.images import has_spatial_axes
 from keras_kcm._core.keras_internals import get_mask, with_mask
 from keras_kcm._core.types import Config, Specs, Tensors
 from keras_kcm.layers._draws import alignment, offsets, stacking
+from keras_kcm.layers._draws.stored import is_restoring, with_stored_axes
 from keras_kcm.layers._network import tf32
 from keras_kcm.layers._network.facts import Facts
 from keras_kcm.layers._network.network import Network
-from keras_kcm.noise import Compose, Flip, Resize, Shift, sampling, stored_views
+from keras_kcm.noise import Compose, Resize, Shift, sampling, stored_views
 from keras_kcm.noise.base import Noise
 from keras_kcm.noise.config import as_noise
 from keras_kcm.noise.transformations import View
 
 # For each input, the parts of its noise with their draws.
 Sources = list[list[tuple[Noise, sampling.Draws]]]
-_RESTORING = contextvars.ContextVar("restoring", default=False)
-
-
-@contextlib.contextmanager
-def restoring() -> Iterator[None]:
-    """Meanwhile the newer refusals rest: a stored model opens whatever is learned later."""
-    token = _RESTORING.set(True)
-    try:
-        yield
-    finally:
-        _RESTORING.reset(token)
-
-
-def is_restoring() -> bool:
-    return _RESTORING.get()
 
 
 class Placement:
@@ -69,7 +53,7 @@ class Placement:
     ) -> None:
         self.is_stored, self.outputs = is_restoring(), outputs
         if self.is_stored:
-            noises = list(map(_with_stored_axes, noises, keras.tree.flatten(specs)))
+            noises = list(map(with_stored_axes, noises, keras.tree.flatten(specs)))
         self.network, self.noises, self.specs, self.dtype = network, noises, specs, dtype
         self.is_cut, self.prefix = is_cut, prefix
         each = [noise.parts if noise else () for noise in noises]
@@ -293,16 +277,3 @@ def perturbed(
 def _in_steps(noise: Noise | None, step: int) -> Noise | None:
     parts = noise.parts if noise else ()
     return as_noise(Compose(*(p.in_steps(step) if isinstance(p, Shift) else p for p in parts)))
-
-
-def _with_stored_axes(noise: Noise | None, spec: keras.KerasTensor) -> Noise | None:
-    """Format 2 took an example of two axes for a grayscale image, and did not store that."""
-
-    def migrated(part: Noise) -> Noise:
-        if not isinstance(part, View) or part.axes:
-            return part
-        return Shift(part.pixels, axes=(1, 2)) if isinstance(part, Shift) else Flip(axes=2)
-
-    if noise is None or noise.additive or len(spec.shape) != 3:
-        return noise
-    return as_noise(Compose(*map(migrated, noise.parts)))
