@@ -109,16 +109,21 @@ def compares_places(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> bool:
     labels, before = (
         rng.uniform(0.1, 0.9, [1, *(n or 8 for n in x.shape[1:])]) for x in (y, y_pred)
     )
-    after, half = before.copy(), before.shape[1] // 2
-    after[:, :half] **= 3
+    stays = rng.random(before.shape[:-1]) < 0.5
+    after = np.where(stays[..., None], before, before**3)
     with tf.init_scope():
-        try:
-            first, second = (
-                np.array(unreduced(loss, tf.round(labels), tf.constant(p))) for p in (before, after)
-            )
-        except Exception:  # The user's code, on values that it was not made for.
-            return False
-    return not np.allclose(first[:, half:], second[:, half:], equal_nan=True)
+        for targets in np.round(labels), 3 * labels:
+            try:
+                first, again, changed = (
+                    np.array(unreduced(loss, tf.constant(targets), tf.constant(p)))[stays]
+                    for p in (before, before, after)
+                )
+            except Exception:  # The user's code, on values that it was not made for.
+                continue
+            is_same = [np.allclose(first, other, equal_nan=True) for other in (again, changed)]
+            if is_same == [True, False]:
+                return True
+    return False
 
 
 def needs_exact_labels(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> bool:

@@ -55,9 +55,8 @@ def score_each_place(metrics: Any) -> bool:
     """Whether all of `compile`'s are Keras's own metrics. Any other may need whole examples."""
 
     def is_stock(metric: Any) -> bool:
-        is_a_wrapper = type(metric) is keras.metrics.MeanMetricWrapper
-        is_from_keras = getattr(metric, "__module__", "").startswith("keras.")
-        return is_from_keras and not (is_a_wrapper or isinstance(metric, keras.Loss))
+        is_from_keras = getattr(keras.metrics, type(metric).__name__, None) is type(metric)
+        return is_from_keras and type(metric) is not keras.metrics.MeanMetricWrapper
 
     return all(m is None or isinstance(m, str) or is_stock(m) for m in keras.tree.flatten(metrics))
 

@@ -275,6 +275,37 @@ def test_refusals(base, noise, outputs, message):
         kcm.KCM(base(), noise, outputs=outputs)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "is_a_map"),
+    [
+        ((8, 6, 2), (8, 6), True),
+        ((8, 6, 2), (4, 3, 1), True),
+        ((None, None, 2), (None, None), True),
+        ((8, 2), (8,), True),
+        ((8, 2), (4,), False),
+        ((8, 6, 2), (5, 6, 2), False),
+    ],
+)
+def test_a_second_input_that_may_be_a_map_cannot_stay_still(first, second, is_a_map):
+    inputs = [keras.Input(first), keras.Input(second)]
+    total = keras.ops.sum(inputs[1], [*range(1, len(second) + 1)])
+    base = keras.Model(inputs, inputs[0] + keras.ops.reshape(total, [-1] + [1] * len(first)))
+    views = [Flip() if len(first) == 3 else Flip(axes=1), None]
+    if is_a_map:
+        with pytest.raises(ValueError, match="same views"):
+            kcm.KCM(base, views, outputs="aligned")
+    else:
+        x = [RNG.random((2, *shape), np.float32) for shape in (first, second)]
+        np.testing.assert_allclose(kcm.KCM(base, views, outputs="aligned")(x), base(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("units", "activation"), [(64, "softmax"), (8, None)])
+def test_a_class_count_may_match_a_size(units, activation):
+    base = segmenter(layers.Flatten(), layers.Dense(units, activation))
+    expected = (base(X) + base(X[:, :, ::-1])) / 2
+    np.testing.assert_allclose(kcm.KCM(base, Flip(axes=2))(X), expected, atol=1e-6)
+
+
 # Training
 
 
@@ -364,7 +395,11 @@ def with_dice(y, p):
     return keras.losses.categorical_crossentropy(y, p) + keras.losses.dice(y, p)
 
 
-@pytest.mark.parametrize("loss", [keras.losses.Dice(), with_dice], ids=["dice", "sum"])
+def with_slopes(y, p):
+    return tf.reduce_sum(abs(y - p) + abs(tf.image.image_gradients(y - p)[1]), -1)
+
+
+@pytest.mark.parametrize("loss", [keras.losses.Dice(), with_dice, with_slopes])
 def test_a_loss_without_a_value_for_each_place_is_refused_under_shifts(loss):
     base, x, _ = perfect(layers.Softmax())
     for noise in Flip(), Shift(1):

@@ -58,6 +58,18 @@ def require_stated(view: View, shape: Sequence[int | None], is_flattened: bool =
         )
 
 
+def may_follow(grid: Sequence[int | None], shape: Sequence[int | None]) -> bool:
+    """Whether an example of `shape` has the axes of `grid`, or if those are several, a fraction."""
+
+    def fits(own: Sequence[int | None]) -> bool:
+        ratios = {
+            a / b if a and b and b > 1 else float(a == b) for a, b in zip(grid, own, strict=True)
+        }
+        return ratios == {1} or (len(ratios) == 1 < len(grid) and ratios.pop() in range(2, 65))
+
+    return any(fits(shape[i : i + len(grid)]) for i in range(len(shape) - len(grid) + 1))
+
+
 def get_seen(output: Tensors) -> tf.Tensor | None:
     """False at the places that its draws did not see, if there can be any. It broadcasts."""
     return getattr(output, "seen", None)
@@ -167,9 +179,9 @@ class Alignment:
                 raise ValueError(
                     f"The output '{form.name}' cannot be aligned: it has shape {form.shape[1:]} "
                     f"for a trial input of {given[1:]}, and must have the input's axes in their "
-                    "order, each at its size or a whole fraction of it. If it is not a map, "
-                    'state it as "invariant" in a dict or list of `outputs`. Coordinates, and maps '
-                    "that are larger than the input, are not supported."
+                    "order, with no transpose, at its size or one whole fraction of it. "
+                    'If it is not a map, state it as "invariant" in a dict or list of `outputs`. '
+                    "Coordinates, and maps that are larger than the input, are not supported."
                 )
             self.maps[index] = found
         shifted = self._axes.get(Shift, ())

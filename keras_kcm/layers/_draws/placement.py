@@ -84,13 +84,15 @@ class Placement:
             for own, x in zip(views, flat, strict=True)
             if own
         }
-        grid = flat[self.moved].shape[1:-1]
-        is_left = any(x.shape[1:-1] == grid and not own for own, x in zip(views, flat, strict=True))
-        if (len(sizes) > 1 and (found or self.resizes)) or (found and grid and is_left):
+        shape = flat[self.moved].shape
+        axes = {a for view in views[self.moved] for a in view.image_axes or view.axes_in(shape[1:])}
+        still = [x.shape[1:] for own, x in zip(views, flat, strict=True) if found and not own]
+        is_left = any(alignment.may_follow([shape[a] for a in sorted(axes)], own) for own in still)
+        if is_left or (len(sizes) > 1 and (found or self.resizes)):
             raise ValueError(
-                "For aligned outputs or `Resize`, the inputs that are maps must have the same "
-                "views, and the same size along their axes. Declare them all as floats, and give "
-                "the other inputs None or additive noise."
+                "For aligned outputs or `Resize`, all inputs that may be maps of each other must "
+                "have the same views, with the same `axes`, and the same size along those. Declare "
+                "them as floats of one size and layout, and resize or convert them in the model."
             )
         if found and found.step > 1:
             self.noises = [_in_steps(noise, found.step) for noise in self.noises]
@@ -102,11 +104,12 @@ class Placement:
             return
         # A dense decoder shows its map by nothing but its number of units.
         view, shape = self.views[0], keras.tree.flatten(self.specs)[self.moved].shape
-        places = [shape[axis] for axis in view.image_axes or view.axes_in(shape[1:])]
+        places = [shape[axis] for axis in view.image_axes] or shape[1:-1]
         sizes = {math.prod(own) for own in (places, shape[1:]) if all(own)} - {1}
         for index, y in enumerate(keras.tree.flatten(outputs)):
             if y is not None:
-                is_flattened = index in facts.flattened or bool(sizes & set(y.shape[1:]))
+                is_decoded = sizes & set(y.shape[1:]) and facts.activations.get(index) != "softmax"
+                is_flattened = index in facts.flattened or bool(is_decoded)
                 alignment.require_stated(view, y.shape, is_flattened and not self.is_stored)
 
     def check(self, facts: Facts) -> None:
