@@ -154,3 +154,17 @@ def test_the_stem_of_quick_is_a_frozen_orthonormal_basis_with_its_negative(chann
     np.testing.assert_allclose(basis.T @ -negative, np.eye(4 * channels), atol=1e-6)
     np.testing.assert_allclose(basis[:, 0], (4 * channels) ** -0.5, atol=1e-6)
     assert not stem.trainable_weights and not rest.any()
+
+
+def test_quick_large_starts_its_convolutions_as_the_identity():
+    model = applications.quick_large((9, 12, 1), 3)
+    _, *convolutions = (layer for layer in model.layers if isinstance(layer, keras.layers.Conv2D))
+    assert [layer.filters for layer in convolutions] == [64, 64, 128, 128, 128, 128]
+    for layer in convolutions:
+        x = np.random.default_rng(0).random((1, 3, 3, width := layer.input.shape[-1]), np.float32)
+        y = layer(x).numpy()
+        np.testing.assert_allclose(y[..., :width], x, atol=1e-6)
+        assert y.std((0, 1, 2)).all()
+    assert model(np.zeros((2, 9, 12, 1))).shape == (2, 3)
+    with pytest.raises(ValueError, match="9 x 9"):
+        applications.quick_large((8, 8, 1))

@@ -12,16 +12,17 @@ from keras_kcm._reports.rows import RULES
 from keras_kcm._runs.options import Option, Options, option
 from keras_kcm.noise.sampling import SCHEMES
 
-MODELS = ("small", "quick", "resnet10", "resnet18", "resnet34", "cat_dog", "mlp")
+MODELS = ("small", "quick", "quick_large", "resnet10", "resnet18", "resnet34", "cat_dog", "mlp")
 FROM_PYTHON = "your own"  # In place of a name, for a model that `kcm.compare` was given.
 UNITS = ("pixels", "normalised")
 MAX_SEED = 2**30
 HEAD_RATE = 0.002  # On a pretrained backbone.
 DATA, TRAINING = "data", "training"
 SMOOTHING, MIXING = "smoothing, for the rules with KCM", "mixing, for the rules with Mixup"
-# The recipe of `model=quick`, chosen on validation images of CIFAR-10.
+# The recipes of the quick networks, chosen on validation images of CIFAR-10.
 _QUICK: Options = {"epochs": 20, "optimizer": "muon", "label_smoothing": 0.1}
 _QUICK |= {"reflect": True, "alternate": True}
+_RECIPES = {"quick": _QUICK, "quick_large": _QUICK | {"epochs": 12, "label_smoothing": 0.2}}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,7 @@ class Settings:
     pad: int = option(
         int,
         DATA,
-        "pad by N and crop at random (at 32 pixels: 2 for small and quick, else 4)",
+        "pad by N and crop at random (at 32 pixels: 2 for small and the quick ones, else 4)",
         in_python=True,
     )
     flip: bool = option(
@@ -93,7 +94,7 @@ class Settings:
     epochs: int = option(
         int,
         TRAINING,
-        f"default: 10 for images, {_QUICK['epochs']} for quick, 100 for tables",
+        "default: 10 for images, 20 for quick, 12 for quick_large, 100 for tables",
     )
     unfreeze_epochs: int = option(
         int, TRAINING, "after the head's epochs, also train a pretrained backbone", default=0
@@ -122,7 +123,9 @@ class Settings:
     weight_decay: float = option(
         float, TRAINING, "default: 0.05; tables 0; sgd 0.0001", in_python=True
     )
-    label_smoothing: float = option(float, TRAINING, "quick's is 0.1", default=0.0, maximum=1)
+    label_smoothing: float = option(
+        float, TRAINING, "quick 0.1, quick_large 0.2", default=0.0, maximum=1
+    )
     precision: str = option(
         ("float32", "mixed_bfloat16", "mixed_float16"),
         TRAINING,
@@ -289,7 +292,7 @@ def load_data(options: Options, stored: Json | None = None, like: Json | None = 
 def default_rule(options: Options) -> str:
     """With `quick`, a backbone or `consistency`, a run smooths and mixes only if it is asked."""
     model = options.get("model")
-    if not (model == "quick" or is_a_preset(model) or options.get("consistency")):
+    if not (model in _RECIPES or is_a_preset(model) or options.get("consistency")):
         return DEFAULTS["rule"]
     asked = {OPTIONS[name].group for name in options}
     return "+".join(["mixup"] * (MIXING in asked) + ["kcm"] * (SMOOTHING in asked)) or "erm"
@@ -300,7 +303,7 @@ def resolve(
 ) -> Settings:
     """Fills in the defaults, some of which depend on the data."""
     options = checked(options)
-    recipe = _QUICK if options.get("model") == "quick" else {}
+    recipe = _RECIPES.get(options.get("model", ""), {})
     given = DEFAULTS | recipe | options
     images = len(example_shape) == 3
     model = given.get("model", "small" if images else "mlp")
@@ -333,7 +336,7 @@ def resolve(
     optimizer, augment = given["optimizer"], images and not own
     if optimizer == "muon" and (own or model == "mlp"):
         raise UsageError("`optimizer=muon` is for the built-in convnets. Use `optimizer=adamw`.")
-    sgd, is_small = optimizer == "sgd", model in ("small", "quick")
+    sgd, is_small = optimizer == "sgd", model == "small" or bool(recipe)
     rate = {"sgd": 0.1, "muon": 0.08}.get(optimizer, 0.005 if images or own else 0.02)
     if (
         given["consistency"]

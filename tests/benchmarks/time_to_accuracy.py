@@ -16,13 +16,13 @@ import numpy as np
 from keras_kcm._data import sources
 from keras_kcm._reports.intervals import Interval
 from keras_kcm._runs.folder.run_folder import RunFolder
-from tests.benchmarks import release
 from tests.benchmarks.cpu import HAS_BFLOAT16
 
 DATA, OUT = os.environ.get("KCM_CIFAR", "cifar10"), Path("runs/bench-time")
 QUICK = "--model quick --views"
-CASES = {"release": "--model small --rule kcm --epochs 10"}
-CASES |= {f"float32-{seed}": f"{QUICK} --seed {seed}" for seed in range(3)}
+CASES = {"quick-0": QUICK}
+CASES |= {f"quick_large-{seed}": f"--model quick_large --views --seed {seed}" for seed in range(3)}
+CASES |= {f"quick-{seed}": f"{QUICK} --seed {seed}" for seed in (1, 2)}
 if HAS_BFLOAT16:
     CASES["bfloat16"] = f"{QUICK} --precision mixed_bfloat16"
 
@@ -32,21 +32,17 @@ def timed(name):
     record = OUT / f"{name}.json"
     if not record.exists():
         arguments = ["train", "--data", DATA, *CASES[name].split(), "--out", OUT / name]
-        with release.environment() as released:
-            program, env = [Path(sys.executable).with_name("keras-kcm")], None
-            if name == "release":
-                program, env = [sys.executable, "-P", "-m", "keras_kcm"], released
-            if (OUT / name).exists():
-                raise SystemExit(f"{OUT / name} was interrupted, and has no true time. Remove it.")
-            start = time.perf_counter()
-            subprocess.run([*program, *arguments], env=env, stdout=sys.stderr, check=True)
+        if (OUT / name).exists():
+            raise SystemExit(f"{OUT / name} was interrupted, and has no true time. Remove it.")
+        program, start = Path(sys.executable).with_name("keras-kcm"), time.perf_counter()
+        subprocess.run([program, *arguments], stdout=sys.stderr, check=True)
         record.write_text(json.dumps(time.perf_counter() - start))
     return json.loads(record.read_text())
 
 
 def main(names):
     seconds = {name: timed(name) for name in names}
-    test, gains = sources.load(DATA).test, []
+    test, gains = sources.load(DATA).test, {}
     print("| Case | Seconds | Over the first | Test accuracy | Its base alone |\n|" + "---|" * 5)
     for name in names:
         folder = RunFolder(OUT / name)
@@ -54,9 +50,10 @@ def main(names):
         served, alone = folder.result()["test_accuracy"], np.mean(logits.argmax(1) == test.y)
         ratio = seconds[name] / seconds[names[0]]
         print(f"| {name} | {seconds[name]:.0f} | {ratio:.2f} | {served:.2%} | {alone:.2%} |")
-        gains += [served - alone] * name.startswith("float32")
-    if len(gains) > 1:
-        print(f"\nSix views over one, in points: {Interval.of(gains).text()}")
+        gains.setdefault(name.partition("-")[0], []).append((served, served - alone))
+    for network, pairs in gains.items():
+        accuracy, gain = (Interval.of(list(own)).text() for own in zip(*pairs, strict=True))
+        print(f"{network}: {accuracy}%, of which six views give {gain} points")
 
 
 if __name__ == "__main__":

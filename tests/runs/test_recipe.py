@@ -50,6 +50,8 @@ def test_quick_has_its_own_defaults_and_follows_what_is_asked():
     assert (quick().rule, quick().optimizer, quick().epochs) == ("erm", "muon", 20)
     assert [quick(noise=0.04).rule, quick(alpha=0.2).rule] == ["kcm", "mixup"]
     assert (quick(rule="mixup+kcm", epochs=3).epochs, quick(views=True).flip) == (3, True)
+    large = quick(model="quick_large")
+    assert (large.rule, large.optimizer, large.epochs, large.pad) == ("erm", "muon", 12, 2)
     with pytest.raises(ValueError, match="include mirrors"):
         quick(views=True, flip=False)
 
