@@ -166,6 +166,7 @@ def _off(
     is_softmax = "Softmax" in operations and np.allclose(expected[0].sum(-1), 1) and not is_discrete
     if is_softmax and tolerance is FLOAT32:  # Where it is saturated, only its logarithm varies.
         expected, found = ([np.log(np.maximum(y, 1e-30)) for y in ys] for ys in (expected, found))
+        floor += tolerance.of_size  # Rounding by a share of a value shifts its logarithm by that.
 
     alike = np.concatenate([y.mean(0) for y in expected if y.shape[2:] == expected[0].shape[2:]])
     alike = np.ma.masked_invalid(alike.reshape(len(alike), -1))

@@ -299,3 +299,15 @@ def test_a_difference_on_negative_inputs_alone_is_found(tmp_path):
     model = keras.Sequential([keras.Input((3,)), layers.Lambda(two_faced, (3,))])
     with pytest.raises(ValueError, match="differs from the model"):
         export(model, tmp_path, "tf_saved_model")
+
+
+def test_a_saturated_softmax_may_be_off_by_rounding_and_no_more(tmp_path):
+    def model(error):
+        head = layers.Dense(2, "softmax", kernel_initializer="zeros", bias_initializer=bias(400, 0))
+        return chain(head, Miscompiled(lambda p: p * (1 - error)), shape=(3,))
+
+    with pytest.raises(ValueError, match=DIFFERS):
+        kcm.export_model(model(1e-3), tmp_path / "1", verbose=False)
+    kcm.export_model(model(1e-7), tmp_path / "1", verbose=False)  # As one CPU's softmax rounds.
+    loaded = tf.saved_model.load(tmp_path / "1")
+    np.testing.assert_allclose(loaded.serve(np.ones((1, 3), "float32")), [[1, 0]], atol=1e-6)
