@@ -422,7 +422,7 @@ def test_a_metric_of_whole_images_gets_whole_images():
     plain = kcm.KCM(base, Shift(3), outputs="aligned", seed=0)
     plain.compile(keras.optimizers.SGD(0.0), model.loss)
     loss = plain.train_on_batch(x, y)
-    assert model.train_on_batch(x, y) == pytest.approx([loss, 0.5])
+    np.testing.assert_allclose(model.train_on_batch(x, y), [loss, 0.5], rtol=1e-6)
 
 
 def test_a_size_that_only_the_resized_views_suit():
