@@ -1,4 +1,4 @@
-"""Accuracy, speed and memory of `SmoothedKernelRegressor`, beside the last release and peers.
+"""Accuracy, speed and memory of `SmoothedKernelRegressor`, beside its peers.
 
     python -m tests.benchmarks.regression [--uci DIR] [--tables DIR] [PART...]
 
@@ -19,9 +19,8 @@ import numpy as np
 from sklearn.datasets import make_friedman1
 from sklearn.model_selection import KFold
 
-from tests.benchmarks import regression_tables, release
+from tests.benchmarks import regression_tables
 
-RELEASE = "6993645"
 SMALL = ("airfoil", "concrete", "energy", "yacht")
 LARGE = {"pol": 9_600, "kin40k": 25_600, "protein": 29_267}
 SPEED_SETS = ("airfoil", "concrete", *LARGE)
@@ -56,13 +55,12 @@ def seven_sets(folder):
 
 def measure(method, splits):
     """What `regression_fits` reports on each split, all from one new process."""
-    with tempfile.TemporaryDirectory() as folder, release.environment(RELEASE) as earlier:
+    with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{index}.npz") for index in range(len(splits))]
         for file, split in zip(files, splits, strict=True):
             np.savez(file, *split)
-        options, env = (["-P"], earlier) if method == "release" else ([], None)
-        command = [sys.executable, *options, "-m", "tests.benchmarks.regression_fits", method]
-        return json.loads(subprocess.check_output([*command, *files], env=env))
+        command = [sys.executable, "-m", "tests.benchmarks.regression_fits", method]
+        return json.loads(subprocess.check_output([*command, *files]))
 
 
 def by_set(method, sets, *keys):
@@ -111,7 +109,7 @@ def compared(title, sets, methods):
 
 
 def accuracy(folder):
-    compared("UCI sets", seven_sets(folder), ("default", "release", "catboost", "ridge"))
+    compared("UCI sets", seven_sets(folder), ("default", "catboost", "ridge"))
 
 
 def intervals(results):
@@ -130,13 +128,10 @@ def encoded(folder, encode):
 
 def tables(folder):
     sets = encoded(folder, regression_tables.one_hot)
-    results = compared("Real tables", sets, ("default", "release", "catboost", "ridge"))
-    header("90% intervals", "Set", "Coverage by quarter", "The release's", "Width over its")
+    results = compared("Real tables", sets, ("default", "catboost", "ridge"))
+    header("90% intervals", "Set", "Coverage by quarter", "Mean deviation")
     for name in sets:
-        (ours, width), (theirs, before) = (
-            intervals(results[m][name]) for m in ("default", "release")
-        )
-        row(name, ours, theirs, width / before)
+        row(name, *intervals(results["default"][name]))
 
 
 def skrub(folder):
@@ -144,15 +139,11 @@ def skrub(folder):
 
 
 def speed(folder):
-    """The versions take turns, twice. Each process's first fit, which also traces, stands apart."""
-    header("CPU time over the release's", "Rows", "First fit", *SPEED_SETS, "All five")
+    """Each process's first fit, which also traces, stands apart."""
+    header("CPU seconds", "Rows", "First fit", *SPEED_SETS)
     for rows in (300, 1000):
         splits = [load(folder, name, rows) for name in (SPEED_SETS[0], *SPEED_SETS)]
-        turns = [
-            [r["cpu"] for r in measure(method, splits)] for method in ("default", "release") * 2
-        ]
-        ours, theirs = np.reshape(turns, (2, 2, -1)).sum(0)
-        row(rows, *ours / theirs, ours[1:].sum() / theirs[1:].sum())
+        row(rows, *(result["cpu"] for result in measure("default", splits)))
 
 
 def ablation(folder):
@@ -177,7 +168,7 @@ WEIGHED = "Set", "Rows", "Method", "RMSE", "Seconds", "Peak GiB", "Solver", "Cov
 def large(folder):
     header("Larger sets", *WEIGHED)
     for name, rows in LARGE.items():
-        weigh(name, load(folder, name, rows), ("default", "release", "catboost"))
+        weigh(name, load(folder, name, rows), ("default", "catboost"))
 
 
 def handover(folder):

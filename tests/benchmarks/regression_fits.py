@@ -68,7 +68,7 @@ def measure(method, x, y, x_test, y_test):
         result[key] = np.sqrt(np.mean(np.square(each.predict(x_test) - y_test)))
     if hasattr(model, "solver_"):
         result["solver"] = model.solver_ + ("" if model.converged_ else ", not converged")
-    if method in ("default", "release"):
+    if method == "default":
         mean, std = model.predict(x_test, return_std=True)
         result["coverage"] = np.mean(np.abs(mean - y_test) < 1.645 * std)
         result["predictions"] = [mean.tolist(), std.tolist(), y_test.tolist()]

@@ -5,7 +5,6 @@ The "epoch" cases time 10,240 images of `small` at batch 256 instead, input pipe
 Usage: python -m tests.benchmarks.steps [CASE...]
 """
 
-import importlib
 import json
 import os
 import resource
@@ -16,7 +15,6 @@ import time
 
 import numpy as np
 
-from tests.benchmarks import release
 from tests.benchmarks.cpu import HAS_BFLOAT16
 
 ONE, BFLOAT16 = {"gradient_samples": 1}, {"policy": "mixed_bfloat16"}
@@ -40,13 +38,11 @@ CASES = {
     "epoch-bfloat16": ("epoch", 5, BFLOAT16),
     "epoch-torch-bfloat16": ("torch-epoch", 5, BFLOAT16),
 }
-RELEASED = ("subsampled", "bfloat16", "small-single")
-CASES |= {f"{name}-release": CASES[name] for name in RELEASED}
 if not HAS_BFLOAT16:
     CASES = {n: case for n, case in CASES.items() if "bfloat16" not in n and n != "torch-tuned"}
 IN_TURNS = [  # Their ratios are close to 1.
     ["bare", "single"],
-    ["small-bare", "small-single", "small-single-release"],
+    ["small-bare", "small-single"],
     [name for name in CASES if name.startswith(("subsampled", "bfloat16"))],
     [name for name in CASES if name.startswith("epoch")],
 ]
@@ -63,30 +59,23 @@ RATIOS = [
     ("Peak memory, N = 50 over N = 5", "small-50", "small-5", "peak_gb"),
     ("Time, N = 50 over N = 5", "small-50", "small-5", "seconds"),
     ("One input batch over one step of `small`", "pipeline", "small-bare", "seconds"),
-    ("Speed-up over the release, one gradient", "subsampled-release", "subsampled", "seconds"),
-    ("Its peak memory over the release's", "subsampled", "subsampled-release", "peak_gb"),
-    ("Speed-up over the release, in bfloat16", "bfloat16-release", "bfloat16", "seconds"),
-    ("Its peak memory over the release's", "bfloat16", "bfloat16-release", "peak_gb"),
-    ("Speed-up over the release, `small`", "small-single-release", "small-single", "seconds"),
     ("An epoch of `small` over PyTorch's", "epoch", "epoch-torch", "seconds"),
     ("The same in bfloat16", "epoch-bfloat16", "epoch-torch-bfloat16", "seconds"),
 ]
 
 
-def keras_step(network, x, y, released, policy="float32", **options):
+def keras_step(network, x, y, policy="float32", **options):
     import keras
 
     import keras_kcm as kcm
+    from keras_kcm._runs.optimizers.torch_sgd import TorchSGD
 
-    sgd = importlib.import_module(
-        f"keras_kcm.{'experiments' if released else '_runs.optimizers'}.torch_sgd"
-    )
     keras.mixed_precision.set_global_policy(policy)
     model = getattr(kcm.applications, network)()
     if options:
         model = kcm.KCM(model, 0.01, mixup=1.0, **options)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(sgd.TorchSGD(0.1, 1e-4), loss)
+    model.compile(TorchSGD(0.1, 1e-4), loss)
     return lambda: model.train_on_batch(x, y)
 
 
@@ -125,7 +114,7 @@ def make_step(name):
         return torch_baseline.make_step(x, y, **options)
     if network == "pipeline":
         return pipeline_step(np.abs(x), y)
-    return keras_step(network, x, y, name.endswith("release"), **options)
+    return keras_step(network, x, y, **options)
 
 
 def serve(name):
@@ -140,16 +129,11 @@ def serve(name):
         print(json.dumps([seconds, peak]), flush=True)
 
 
-def measure(names, released):
+def measure(names):
     """The cases take turns, so that a drift in the machine's speed affects them alike."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     command = ["-m", "tests.benchmarks.steps", "--serve"]
-    workers = {
-        name: subprocess.Popen([sys.executable, "-P", *command, name], env=released, **pipes)
-        if name.endswith("release")
-        else subprocess.Popen([sys.executable, *command, name], **pipes)
-        for name in names
-    }
+    workers = {name: subprocess.Popen([sys.executable, *command, name], **pipes) for name in names}
     rows = {name: [] for name in names}
     for _ in range(1 + CASES[names[0]][1]):
         for name, worker in workers.items():
@@ -164,14 +148,14 @@ def measure(names, released):
         )
 
 
-def main(names, released):
+def main(names):
     results = {}
     print("| Case | Seconds per step | First step | Peak GB |\n|---|---|---|---|")
     for name in names:
         if name in results:
             continue
         group = next((group for group in IN_TURNS if name in group), [name])
-        for case, row in measure(group, released):
+        for case, row in measure(group):
             results[case] = row
             figures = f"{row['seconds']:.4g} | {row['first']:.1f} | {row['peak_gb']:.2f}"
             print(f"| {case} | {figures} |", flush=True)
@@ -187,5 +171,4 @@ if __name__ == "__main__":
     else:
         # As the command does. TensorFlow's own default depends on the CPU.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-        with release.environment() as env:
-            main(sys.argv[1:] or CASES, env)
+        main(sys.argv[1:] or CASES)
