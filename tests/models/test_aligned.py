@@ -123,6 +123,44 @@ def test_at_a_stride_shifts_are_multiples_of_it(tmp_path):
         graph(model, input_signature=[tf.TensorSpec((None, None, None, 2))])(X[:, :7])
 
 
+def down_and_up():
+    return [layers.Conv2D(4, 3, 2, "same", activation="relu"), layers.Conv2DTranspose(4, 2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "last"),
+    [
+        ((8, 8, 2), lambda: [layers.Cropping2D(2)]),
+        ((16, 16, 2), lambda: [layers.CenterCrop(8, 8), layers.Softmax()]),
+        ((16, 16, 2), lambda: [layers.Conv2D(2, 5, activation="tanh") for _ in range(2)]),
+        ((32, 32, 2), lambda: [*down_and_up(), layers.Cropping2D(8)]),
+        ((32, 32, 2), lambda: [layers.AveragePooling2D(2), layers.Cropping2D(4)]),
+        ((None, None, 2), lambda: [layers.Lambda(lambda y: tf.image.central_crop(y, 0.5))]),
+        ((40, 2), lambda: [layers.Cropping1D((20, 0))]),
+    ],
+)
+def test_a_crop_is_not_taken_for_a_stride(shape, last):
+    base, axes = segmenter(*last(), shape=shape), range(1, len(shape))
+    with pytest.raises(ValueError, match="is a crop"):
+        kcm.KCM(base, Shift(4, axes=axes), outputs="aligned")
+
+
+@pytest.mark.parametrize("size", [4, 8, 32])
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda n: [*down_and_up(), layers.MaxPooling2D()],
+        lambda n: [layers.Resizing(n // 2, n // 2), layers.Rescaling(1e3), layers.Softmax()],
+        lambda n: [layers.Flatten(), layers.Dense(n * n // 4), layers.Reshape((n // 2, -1, 1))],
+        lambda n: [layers.Conv2D(1, 2, 2, kernel_initializer="zeros")],
+    ],
+)
+def test_a_stride_is_not_taken_for_a_crop(last, size):
+    base = segmenter(*last(size), shape=(size, size, 2))
+    model = kcm.KCM(base, Shift(2), outputs="aligned")
+    assert model(np.ones((1, size, size, 2))).shape[1:3] == (size // 2, size // 2)
+
+
 @pytest.mark.parametrize(
     "last",
     [

@@ -160,6 +160,7 @@ class Alignment:
 
     Attributes:
         maps: The aligned outputs, by their flat position.
+        shifted: The axes that a `Shift` moves along.
         step: What every shift must be a multiple of.
     """
 
@@ -184,8 +185,8 @@ class Alignment:
                     "Coordinates, and maps that are larger than the input, are not supported."
                 )
             self.maps[index] = found
-        shifted = self._axes.get(Shift, ())
-        self.step = math.lcm(*(own.strides[a] for own in self.maps.values() for a in shifted))
+        self.shifted = self._axes.get(Shift, ())
+        self.step = math.lcm(*(own.strides[a] for own in self.maps.values() for a in self.shifted))
         for view in views:
             if isinstance(view, Shift) and view.pixels % self.step:
                 raise ValueError(

@@ -13,7 +13,7 @@ from keras_kcm._core.export_mode import is_exporting
 from keras_kcm._core.images import has_spatial_axes
 from keras_kcm._core.keras_internals import get_mask, with_mask
 from keras_kcm._core.types import Config, Specs, Tensors
-from keras_kcm.layers._draws import alignment, offsets, stacking
+from keras_kcm.layers._draws import alignment, offsets, stacking, strides
 from keras_kcm.layers._draws.stored import is_restoring, with_stored_axes
 from keras_kcm.layers._network import tf32
 from keras_kcm.layers._network.facts import Facts
@@ -95,6 +95,8 @@ class Placement:
                 "them as floats of one size and layout, and resize or convert them in the model."
             )
         if found and found.step > 1:
+            if not self.is_stored:
+                strides.refuse_crops(self.network, self.specs, self.moved, found)
             self.noises = [_in_steps(noise, found.step) for noise in self.noises]
         return found
 
