@@ -25,10 +25,11 @@ def test_run_folder(name, tmp_path):
 @pytest.fixture
 def studies(tmp_path):
     shutil.unpack_archive(FIXTURES / "studies-v1.zip", tmp_path)
+    shutil.unpack_archive(FIXTURES / "trade-off-v2.zip", tmp_path)
     return tmp_path
 
 
-@pytest.mark.parametrize("name", ["compare", *sorted(set(_papers.NAMES) - {"trade-off"})])
+@pytest.mark.parametrize("name", ["compare", *_papers.NAMES])
 def test_numbers_are_redrawn(name, studies):
     assert cli.main(["report", str(studies / name)]) == 0
     assert "data:image/png" in (studies / name / "report.html").read_text("utf-8")

@@ -73,11 +73,6 @@ class Study:
         return cls(name, scale, preset, list(range(seed, seed + count)), out, devices, options)
 
     @property
-    def models(self) -> Path:
-        """The folder of Table 1."""
-        return Path(self.options.get("models") or self.out / "table1")
-
-    @property
     def settings(self) -> Json:
         """As they read back from JSON."""
         preset = json.loads(json.dumps(dataclasses.asdict(self.preset)))

@@ -10,9 +10,10 @@ from keras_kcm._papers import cifar
 from keras_kcm._papers.study import Study
 from keras_kcm._papers.sweep import Sweep
 from keras_kcm._reports import sweeps
+from keras_kcm._reports.intervals import Interval
 from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.page import Page
-from keras_kcm._reports.rows import best
+from keras_kcm._reports.rows import BASELINES, RULES, Row, best
 from keras_kcm._runs.folder.run_folder import History
 from keras_kcm._runs.options import Options
 
@@ -20,6 +21,7 @@ PAPER = {
     "CIFAR-10": {"erm": 95.01, "kcm": 95.06, "mixup": 96.11, "mixup+kcm": 96.39},
     "CIFAR-100": {"erm": 74.44, "kcm": 75.34, "mixup": 78.47, "mixup+kcm": 79.12},
 }
+_PAPER_NOISE, _PAPER_DRAWS = 0.01, {"CIFAR-10": 5, "CIFAR-100": 1}  # Those draws are Mixup+KCM's.
 # The authors' constants for CIFAR-10. They released no CIFAR-100 script, so it gets them too.
 _MEAN, _STD = [0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]
 
@@ -32,10 +34,13 @@ class Preset:
     epochs: int = 200
     model: str = "resnet34"
     optimizer: str = "sgd"
+    weight_decay: float | None = None  # Default: the optimiser's.
     batch_size: int = 128
     pad: int = 4
     noise: tuple[float, ...] = (0.01,)  # Of several, validation images choose one.
     num_samples: int = 5  # For Mixup+KCM on CIFAR-10. The paper's other rows have N = 1.
+    variants: tuple[tuple[float, int], ...] = ()  # More rows of Mixup+KCM: h and N.
+    gradient_samples: int | None = None
     inference: str = "random"
     train_size: int | None = None  # With the validation images.
     validation: float = 0.0
@@ -46,20 +51,22 @@ class Preset:
     alternate: bool = False
 
 
-# `quick`'s training without its stem, whose fragility under noise would flatter smoothing. The rate
-# falls to 0, so only the last epoch is scored.
+# Mixup and KCM regularise, so ERM must overfit, as it does in the paper: few images, many epochs
+# and weak decay. The rate falls to 0, so only the last epoch is scored.
 _REDUCED = Preset(
-    epochs=6,
+    seeds=5,
+    epochs=100,
     model="small",
-    optimizer="muon",
-    batch_size=256,
+    optimizer="adamw",
+    weight_decay=0.01,
     pad=2,
     num_samples=1,
+    variants=((0.01, 5), (0.1, 1)),
+    gradient_samples=1,
     inference="fixed",
-    evaluate_every=6,
+    train_size=2000,
+    evaluate_every=50,
     last_epochs=1,
-    reflect=True,
-    alternate=True,
 )
 PRESETS = {
     "full": Preset(),
@@ -69,6 +76,7 @@ PRESETS = {
         seeds=1,
         epochs=2,
         noise=(0.01, 0.05),
+        variants=((0.1, 2),),
         train_size=200,
         validation=0.5,
         test_size=20,
@@ -78,7 +86,7 @@ PRESETS = {
 
 
 def options_of(preset: Preset, source: str) -> Options:
-    own = ("seeds", "noise", "num_samples")
+    own = ("seeds", "noise", "num_samples", "variants")
     shared = {key: value for key, value in dataclasses.asdict(preset).items() if key not in own}
     paper = {"mean": _MEAN, "std": _STD, "flip": True, "mix_per_example": False}
     return {"data": source, "noise_units": "normalised", **paper, **shared}
@@ -97,6 +105,7 @@ def run(study: Study) -> Json:
         trials = [runs.train(Candidate(h, 1), study.seeds[:1]) for h in preset.noise]
         h, count = best(trials)["noise"], preset.num_samples if name == "CIFAR-10" else 1
         candidates = [(None, None, None), (h, 1, None), (None, None, 1.0), (h, count, 1.0)]
+        candidates += [(scale, draws, 1.0) for scale, draws in preset.variants]
         rows = [runs.train(Candidate(*values), study.seeds) for values in candidates]
         for row in rows:
             row["test"] = [score(history, preset.last_epochs) for history in row["histories"]]
@@ -109,6 +118,15 @@ def run(study: Study) -> Json:
             "rows": rows,
         }
     return {"tables": tables}
+
+
+def as_in_the_paper(name: str, rows: list[Row]) -> dict[str, Row]:
+    """For each rule, the row whose h and N are nearest to the paper's for that data."""
+
+    def distance(row: Row) -> tuple[bool, bool]:
+        return row.get("noise") != _PAPER_NOISE, row.get("num_samples") != _PAPER_DRAWS[name]
+
+    return {rule: min((r for r in rows if r["rule"] == rule), key=distance) for rule in RULES}
 
 
 def page(numbers: Numbers) -> Page:
@@ -132,13 +150,24 @@ def page(numbers: Numbers) -> Page:
         if len(table["trials"]) > 1:
             scores = ", ".join(f"{value:.1%} at {h:g}" for h, value in table["trials"])
             sizes += f" h is chosen by KCM's validation accuracy on the first seed: {scores}."
-        result.text(sizes)
+        fitted = np.mean([history[-1]["accuracy"] for history in rows[0]["histories"]])
+        result.text(f"{sizes} ERM ends at {fitted:.1%} on its training batches.")
+        matched = as_in_the_paper(name, rows)
+        paper = {row["label"]: f"{PAPER[name][rule]:.2f}" for rule, row in matched.items()}
         result.table(
             [*sweeps.HEADER, "Paper (%)"],
-            [[*sweeps.cells(row, rows[0]), f"{PAPER[name][row['rule']]:.2f}"] for row in rows],
+            [[*sweeps.cells(row, rows[0]), paper.get(row["label"], "")] for row in rows],
         )
-        sweeps.add_findings(result, rows)
+        claims = []
+        for row in rows[1:]:
+            baseline = matched[BASELINES[row["rule"]]]
+            gain = Interval.paired(row["test"], baseline["test"])
+            claimed = PAPER[name][row["rule"]] - PAPER[name][baseline["rule"]]
+            found = [f"{claimed:+.2f}", gain.beside_a_claim(claimed / 100)]
+            claims.append([f"{row['label']} less {baseline['label']}", gain.text(spec="+.2f")])
+            claims[-1] += found if row["label"] in paper else ["", gain.reading()]
+        result.table(["Gain, in points", "Ours", "The paper's", "Reading"], claims)
         keys = ["loss", "accuracy", "test_accuracy"]
-        sweeps.add_figures(result, rows, keys, prefix=f"{table['folder']}-")
+        sweeps.add_figures(result, rows, keys, f"{table['folder']}-", matched)
     result.appendix(numbers)
     return result

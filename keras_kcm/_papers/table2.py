@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,11 @@ from keras_kcm._reports.intervals import Interval
 from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.page import Page
 from keras_kcm._reports.robustness import COLUMNS, UNIT_NAMES
-from keras_kcm._reports.rows import RULES, Row
+from keras_kcm._reports.rows import BASELINES, RULES, Row
 from keras_kcm._runs.folder.run_folder import RunFolder
+from keras_kcm._runs.reading import held_out_examples
 from keras_kcm._runs.settings import UNITS
 from keras_kcm._runs.uses.attacks import Attacks
-from keras_kcm._runs.uses.examples import held_out_examples
 
 _EPSILON = {"CIFAR-10": 0.031, "CIFAR-100": 0.03}
 _PAPER_COLUMNS = ("white_fgsm", "white_ifgsm", "black_fgsm", "black_ifgsm")
@@ -41,12 +42,13 @@ class Preset:
 
 PRESETS = {
     scale: Preset(table1.PRESETS[scale].seeds, table1.PRESETS[scale].epochs, *attack)
-    for scale, attack in {"full": (10_000,), "reduced": (2000, 10, 10), "smoke": (8, 2, 2)}.items()
+    for scale, attack in {"full": (10_000,), "reduced": (1000, 10, 10), "smoke": (8, 2, 2)}.items()
 }
 
 
 def run(study: Study) -> Json:
-    preset, seeds, models = study.preset, study.seeds, study.models
+    preset, seeds = study.preset, study.seeds
+    models = Path(study.options.get("models") or study.out / "table1")
     options = {"scale": study.scale, "seed": seeds[0], "seeds": len(seeds), "epochs": preset.epochs}
     options |= {"data": study.options.get("data")}
     first = Study.of("table1", table1.PRESETS, models, study.devices, options)
@@ -65,7 +67,8 @@ def run(study: Study) -> Json:
             for run, source in zip(row["runs"], sources, strict=True):
                 key = f"{table['folder']}-{attacker.fingerprint}/{run}-from-{source.name}"
                 scores.append(study.step(key, attacker.scores, folder / run, source))
-            rows.append({"rule": row["rule"], "label": row["label"], "scores": scores})
+            setting = {key: row[key] for key in ("rule", "label", "noise", "num_samples")}
+            rows.append(setting | {"scores": scores})
         tables[name] = {"epsilon": _EPSILON[name], "examples": len(attacker.test), "rows": rows}
     return {"tables": tables, "model": trained["settings"]["model"]}
 
@@ -112,6 +115,14 @@ def page(numbers: Numbers) -> Page:
         for rule, values in _PAPER[name].items()
     ]
     result.table(["Data", "Rule", *(COLUMNS[key] for key in _PAPER_COLUMNS)], paper, 2)
+    result.text("What KCM adds to Mixup, in points, at the settings nearest to the paper's:")
+    header = [
+        "Data",
+        "Attack",
+        "The paper's",
+        *(x for unit in UNITS for x in (f"Ours, {unit}", "")),
+    ]
+    result.table(header, [c for entry in numbers["tables"].items() for c in _claims(*entry)], 2)
     result.appendix(numbers)
     return result
 
@@ -122,36 +133,50 @@ def _column(row: Row, unit: str, key: str) -> list[float]:
 
 
 def _cells(rows: list[Row], unit: str) -> list[list[str]]:
-    values = {row["rule"]: [_column(row, unit, key) for key in COLUMNS] for row in rows}
-    cells = [
-        [row["label"], *(f"{100 * np.mean(v):.1f}" if v else "-" for v in values[row["rule"]])]
-        for row in rows
-    ]
-    for rule, baseline in ("kcm", "erm"), ("mixup+kcm", "mixup"):
-        pairs = zip(values[rule], values[baseline], strict=True)
-        gains = [Interval.paired(a, b).text(spec="+.1f") if b else "-" for a, b in pairs]
-        cells.append([f"{RULES[rule]} less {RULES[baseline]}", *gains])
-    return cells
+    def means(row: Row) -> list[str]:
+        columns = (_column(row, unit, key) for key in COLUMNS)
+        return [row["label"], *(f"{100 * np.mean(v):.1f}" if v else "-" for v in columns)]
+
+    def gains(row: Row) -> list[str]:
+        baseline = next(other for other in rows if other["rule"] == BASELINES[row["rule"]])
+        pairs = ((_column(row, unit, key), _column(baseline, unit, key)) for key in COLUMNS)
+        found = (Interval.paired(a, b).text(spec="+.1f") if b else "-" for a, b in pairs)
+        return [f"{row['label']} less {RULES[baseline['rule']]}", *found]
+
+    return [*map(means, rows), *map(gains, rows[1:])]
+
+
+def _claims(name: str, table: Json) -> Iterator[list[str]]:
+    rows, rules = table1.as_in_the_paper(name, table["rows"]), ("mixup+kcm", "mixup")
+    for index, key in enumerate(_PAPER_COLUMNS):
+        claimed = _PAPER[name]["mixup+kcm"][index] - _PAPER[name]["mixup"][index]
+        cells = [name, COLUMNS[key], f"{claimed:+.2f}"]
+        for unit in UNITS:
+            gain = Interval.paired(*(_column(rows[rule], unit, key) for rule in rules))
+            cells += [gain.text(spec="+.1f"), gain.beside_a_claim(claimed / 100)]
+        yield cells
 
 
 def _bars(rows: list[Row]) -> Figure:
     figure, (line,) = plots.panels(1, 2, (10, 3.8), sharey=True)
+    width = 0.8 / len(rows)
     for axes, unit in zip(line, UNITS, strict=True):
         for index, row in enumerate(rows):
             columns = [_column(row, unit, key) or [np.nan] for key in COLUMNS]
             means = [Interval.of(100 * np.array(column)) for column in columns]
             axes.bar(
-                np.arange(len(means)) + 0.2 * index - 0.3,
+                np.arange(len(means)) + width * (index + 0.5) - 0.4,
                 [mean.mean for mean in means],
-                0.2,
+                width,
                 yerr=[mean.margin or 0 for mean in means],
                 color=plots.COLOURS[row["rule"]],
-                label=RULES[row["rule"]],
+                alpha=0.6 ** max(index - 3, 0),  # The rows after the fourth are of its rule.
+                label=row["label"],
                 error_kw={"linewidth": 0.8},
             )
         labels = [label.replace(" ", "\n") for label in COLUMNS.values()]
         axes.set_xticks(range(len(labels)), labels)
         axes.set_title(f"Budget in {UNIT_NAMES[unit]}", fontsize=10)
     line[0].set(ylabel="Accuracy (%)", ylim=(0, None))
-    figure.legend(*line[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    figure.legend(*line[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure

@@ -2,13 +2,15 @@
 
 At N = 1, training a KCM is training behind a `keras.layers.GaussianNoise` of the same scale. That
 layer does nothing at inference, so its row is the KCM's base alone, and the two differ in nothing
-but the averaging. Views act at inference too. So two trainings for each seed give five settings.
+but the averaging. Views act at inference too. So one training for each scale gives three settings.
 """
 
 import dataclasses
-import functools
+from pathlib import Path
 
 import keras
+import numpy as np
+from matplotlib.figure import Figure
 
 from keras_kcm import noise
 from keras_kcm._compare import report, scoring
@@ -16,15 +18,15 @@ from keras_kcm._compare.candidates import Candidate
 from keras_kcm._compare.judge import Judge
 from keras_kcm._compare.outcomes import Outcomes
 from keras_kcm._compare.scoring import Scorer, Scores
-from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
-from keras_kcm._core.progress import say
 from keras_kcm._data import pipeline
-from keras_kcm._data.dataset import Dataset, Split
+from keras_kcm._data.dataset import Dataset
 from keras_kcm._data.inputs import Inputs
 from keras_kcm._papers import cifar, table1
 from keras_kcm._papers.study import Study
 from keras_kcm._papers.sweep import Sweep
+from keras_kcm._reports import plots
+from keras_kcm._reports.intervals import Interval
 from keras_kcm._reports.numbers import Numbers
 from keras_kcm._reports.page import Page
 from keras_kcm._reports.rows import Row
@@ -32,161 +34,179 @@ from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.task import Task
 from keras_kcm.models import KCM
 
-# Whether each was trained with noise, and averages over noise and over views.
-_SETTINGS = {
-    "ERM": (False, False, False),
-    "GaussianNoise layer": (True, False, False),
-    "KCM": (True, True, False),
-    "Views": (False, False, True),
-    "KCM and views": (True, True, True),
-}
-_BATCH_SIZE, _NUM_VIEWS = 128, 6
+LAYER = "GaussianNoise layer"
+# Each setting that trains with noise, and what it is at a scale of 0.
+CURVES = {LAYER: "ERM", "KCM": "ERM", "KCM and views": "Views"}
+_PASSES = {"ERM": 1, LAYER: 1, "KCM": 2, "Views": 6, "KCM and views": 6}
+_COLOURS = {LAYER: "#d55e00", "KCM": "#0072b2", "KCM and views": "#009e73"}
+_MEASURES = {"corrupted": "Corrupted", "attacked": "Attacked"}
+_BATCH_SIZE = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
-    """Training is Table 1's at the same scale."""
-
-    seeds: int
-    epochs: int
-    trial_size: int | None = None  # The images of a trial, with the fifth that is held out.
+    seeds: int = 3
+    epochs: int = 200
     corrupted: int = 10_000
     attacked: int = 10_000
-    noise: tuple[float, ...] = (0.02, 0.04, 0.08)  # In pixels.
+    noise: tuple[float, ...] = (0.02, 0.04, 0.08, 0.12)  # In pixels.
 
 
-_LENGTHS = {scale: (preset.seeds, preset.epochs) for scale, preset in table1.PRESETS.items()}
 PRESETS = {
-    "full": Preset(*_LENGTHS["full"]),
-    "reduced": Preset(*_LENGTHS["reduced"], 25_000, 2000, 1000),
-    "smoke": Preset(*_LENGTHS["smoke"], 200, 8, 4, (0.02, 0.08)),
+    "full": Preset(),
+    "reduced": Preset(3, 6, 2000, 1000),
+    "smoke": Preset(1, 2, 8, 4, (0.02, 0.08)),
+}
+# `quick`'s training without its stem, whose fragility under noise would flatter smoothing.
+_BRIEF = table1.Preset(
+    model="small",
+    optimizer="muon",
+    batch_size=256,
+    pad=2,
+    inference="fixed",
+    evaluate_every=6,
+    last_epochs=1,
+    reflect=True,
+    alternate=True,
+)
+_TRAINING = {
+    "full": table1.PRESETS["full"],
+    "reduced": _BRIEF,
+    "smoke": dataclasses.replace(
+        _BRIEF, train_size=200, validation=0.5, test_size=20, evaluate_every=1
+    ),
 }
 
 
 def run(study: Study) -> Json:
-    sets = {entry[0]: entry for entry in cifar.load(study, ["cifar10", "cifar100"])}
-    if "CIFAR-10" not in sets:
-        raise UsageError("trade-off chooses its noise on CIFAR-10. Give that as `data` too.")
-    benches = {name: _Bench(study, *sets[name]) for name in sorted(sets)}
-    choice = benches["CIFAR-10"].choose()
-    say(f"Validation images chose a noise of {choice['noise']:g}, and {choice['best']}.")
     tables = {}
-    for name, bench in benches.items():
-        labels = _SETTINGS if name == "CIFAR-10" else dict.fromkeys(["ERM", choice["best"]])
-        rows = [bench.row(label, choice["noise"]) for label in labels]
+    for name, source, data in cifar.load(study, ["cifar10", "cifar100"]):
+        bench = _Bench(study, name, source, data)
+        rows = [bench.row(setting, 0) for setting in ("ERM", "Views")]
+        rows += [bench.row(setting, scale) for scale in study.preset.noise for setting in CURVES]
         tables[name] = {"scoring": bench.scorer.describe(), "rows": rows}
-    return {"choice": choice, "tables": tables, "model": table1.PRESETS[study.scale].model}
+    return {"tables": tables, "model": _TRAINING[study.scale].model}
+
+
+def served(trained: keras.Model, setting: str, seed: int) -> keras.Model:
+    """What that setting makes of a run's model."""
+    if _PASSES[setting] <= 2:
+        return trained.base if setting == LAYER else trained
+    moves = noise.Compose(noise.Flip(), noise.Shift(1), trained.noise)
+    return KCM(trained.base, inference_noise=moves, inference_samples=_PASSES[setting], seed=seed)
 
 
 class _Bench:
-    """One data set's runs. ERM's are Table 1's."""
+    """One data set's runs, and how they are scored."""
 
     def __init__(self, study: Study, name: str, source: str, data: Dataset) -> None:
-        self._study, self._data, self._name = study, data, name.replace("-", "").lower()
-        preset = dataclasses.replace(table1.PRESETS[study.scale], epochs=study.preset.epochs)
-        options = table1.options_of(preset, source)
-        self._erm = Sweep.resuming(options, data, study.models / self._name, study.devices)
-        options |= {"noise_units": "pixels"}
-        self._noisy = Sweep(options, data, study.out / self._name, study.devices)
-        options = options | {"train_size": study.preset.trial_size, "validation": 0.2}
-        self._trials = Sweep(options | {"test_size": 20}, data, study.out / "trials", study.devices)
-
-    @functools.cached_property
-    def scorer(self) -> Scorer:
-        task, problem = Task(len(self._data.class_names)), self._erm.problem
+        self._study, self._name = study, name.replace("-", "").lower()
+        preset = dataclasses.replace(_TRAINING[study.scale], epochs=study.preset.epochs)
+        options = table1.options_of(preset, source) | {"noise_units": "pixels"}
+        self._erm, self._noisy = (
+            Sweep.resuming(options, data, Path(folder, self._name), study.devices)
+            for folder in (study.options.get("models") or study.out, study.out)
+        )
+        task, problem = Task(len(data.class_names)), self._erm.problem
+        self._test = data.test.take(slice(preset.test_size))
         model, batch = self._erm.run(Candidate(), 0).for_serving(), problem.probe
         judge = Judge({"loss": task.loss(), "metrics": ["accuracy"]}, model, batch, None, "max")
-        inputs = Inputs(model.base, [_split(self._erm, "train").inputs(slice(1000))])
-        corruptions = scoring.corruptions_for(inputs, None)
-        return Scorer(
-            judge, inputs, task, corruptions, None, _BATCH_SIZE, self._study.preset.attacked
-        )
+        inputs = Inputs(model.base, [data.train.inputs(slice(1000))])
+        kinds = scoring.corruptions_for(inputs, None)
+        self.scorer = Scorer(judge, inputs, task, kinds, None, _BATCH_SIZE, study.preset.attacked)
 
-    def choose(self) -> Json:
-        """The scale and then the setting with the best mean of clean and corrupted accuracy."""
-        seed = self._study.seeds[0]
-        images = _split(self._trials, "validation")
+    def row(self, setting: str, scale: float) -> Row:
+        scores = [{"test": self._scores(setting, scale, seed)} for seed in self._study.seeds]
+        row = {"label": f"{setting} at {scale:g}" if scale else setting, "setting": setting}
+        costs = {"training_cost": 1, "inference_passes": _PASSES[setting]}
+        test = [entry["test"]["score"][0] for entry in scores]
+        return {**row, "noise": scale, **costs, "scores": scores, "test": test}
 
-        def merit(label: str, scale: float) -> float:
-            scores = self._scores(self._trials, self._trials, label, scale, seed, images, False)
-            return (scores["score"][0] + scores["corrupted"][0]) / 2
-
-        scales = {scale: merit("KCM", scale) for scale in self._study.preset.noise}
-        scale = max(scales, key=scales.__getitem__)
-        settings = {label: merit(label, scale) for label in _SETTINGS}
-        best = max(settings, key=settings.__getitem__)
-        return {"scales": list(scales.items()), "noise": scale, "settings": settings, "best": best}
-
-    def row(self, label: str, scale: float) -> Row:
-        images = _split(self._erm, "test")
-        scores = [
-            {"test": self._scores(self._erm, self._noisy, label, scale, seed, images, True)}
-            for seed in self._study.seeds
-        ]
-        _, smooths, views = _SETTINGS[label]
-        passes = _NUM_VIEWS if views else 1 + smooths
-        row = {"label": label, "training_cost": 1, "inference_passes": passes, "scores": scores}
-        return row | {"test": [entry["test"]["score"][0] for entry in scores]}
-
-    def _scores(
-        self,
-        erm: Sweep,
-        noisy: Sweep,
-        label: str,
-        scale: float,
-        seed: int,
-        images: Split,
-        attack: bool,
-    ) -> Scores:
-        is_noisy, smooths, views = _SETTINGS[label]
-        sweep, candidate = (noisy, Candidate(scale, 1)) if is_noisy else (erm, Candidate())
+    def _scores(self, setting: str, scale: float, seed: int) -> Scores:
+        sweep, candidate = (self._noisy, Candidate(scale, 1)) if scale else (self._erm, Candidate())
         folder = RunFolder(sweep.out / sweep.train(candidate, [seed])["runs"][0])
 
         def measure() -> Scores:
-            model = _served(folder.load_model(), smooths, views, seed)
-            some = images.evenly_spaced(self._study.preset.corrupted)
-            everything, part = (pipeline.batches(split, _BATCH_SIZE) for split in (images, some))
-            scores = self.scorer.scores(model, part, corrupt=True, attack=attack)
+            model = served(folder.load_model(), setting, seed)
+            splits = self._test, self._test.evenly_spaced(self._study.preset.corrupted)
+            everything, part = (pipeline.batches(split, _BATCH_SIZE) for split in splits)
+            scores = self.scorer.scores(model, part, corrupt=True, attack=True)
             return scores | self.scorer.scores(model, everything, corrupt=False, attack=False)
 
         trained = folder.result()["model_sha256"][:16]
-        return self._study.step(f"{self._name}/{trained}-{label.replace(' ', '-')}", measure)
-
-
-def _split(sweep: Sweep, name: str) -> Split:
-    split = sweep.problem.examples.splits[name]
-    assert isinstance(split, Split)
-    return split
-
-
-def _served(trained: keras.Model, smooths: bool, views: bool, seed: int) -> keras.Model:
-    if not views:
-        return trained if smooths else trained.base
-    moves = noise.Compose(noise.Flip(), noise.Shift(1), trained.noise if smooths else None)
-    return KCM(trained.base, inference_noise=moves, inference_samples=_NUM_VIEWS, seed=seed)
+        return self._study.step(f"{self._name}/{trained}-{setting.replace(' ', '-')}", measure)
 
 
 def page(numbers: Numbers) -> Page:
-    settings, choice = numbers["settings"], numbers["choice"]
+    settings = numbers["settings"]
     result = Page("What noise and views buy on CIFAR")
-    scales = ", ".join(f"{merit:.1%} at {scale:g}" for scale, merit in choice["scales"])
     result.text(
         f"Model: {numbers['model']}, for {settings['epochs']} epochs and {len(numbers['seeds'])} "
-        f"seed(s). The noise is {choice['noise']:g} in pixels. Validation images of CIFAR-10 chose "
-        f"it by the mean of clean and corrupted accuracy ({scales}), and likewise chose "
-        f"{choice['best']} for CIFAR-100. Up to {settings['corrupted']:,} test images are "
+        f"seed(s). The noise is in pixels. Up to {settings['corrupted']:,} test images are "
         "corrupted. The GaussianNoise layer is KCM's own base, without the averaging: with one "
         "draw, the two train alike."
     )
     for name, table in numbers["tables"].items():
-        found = Outcomes(table)
+        found = Outcomes(table | {"rows": [_with_its_scale(r, numbers) for r in table["rows"]]})
+        result.heading(f"{name}: The trade-off")
+        caption = "The mean over seeds at each scale of the noise, and a dot for each seed."
+        result.figure(f"{name.replace('-', '').lower()}-curves", _curves(found), caption)
+        if gaps := _gaps(found):
+            result.table(["KCM less the layer, at equal clean accuracy", *_MEASURES.values()], gaps)
+            result.text(
+                "In points, with a 95% t interval over the seeds. Each seed's curve for the layer "
+                "is taken as straight between its scales, and is not extended."
+            )
         report.add_scores(result, found, None, name)
-        rows = {row["label"]: row for row in found.rows}
-        if {"KCM", "GaussianNoise layer"} <= rows.keys():
-            changes = [
-                f"{title} {found.change_text(rows['KCM'], measure, rows['GaussianNoise layer'])}"
-                for measure, (title, _) in found.measures.items()
-            ]
-            result.text(f"KCM less the GaussianNoise layer: {'; '.join(changes)}.")
     result.appendix(numbers)
     return result
+
+
+def _with_its_scale(row: Row, numbers: Numbers) -> Row:
+    """Format 2 had one scale, which validation images chose."""
+    if "setting" in row:
+        return row
+    setting, scale = row["label"], numbers["choice"]["noise"] * (row["label"] in CURVES)
+    label = f"{setting} at {scale:g}" if scale else setting
+    return row | {"label": label, "setting": setting, "noise": scale}
+
+
+def _curve(found: Outcomes, setting: str, measure: str) -> tuple[list[Row], np.ndarray]:
+    """Its rows from a scale of 0 up, and their scores in percent: `(rows, seeds)`."""
+    rows = [row for row in found.rows if row["setting"] in (setting, CURVES[setting])]
+    return rows, 100 * np.array([found.values(row, measure)[:, 0] for row in rows])
+
+
+def _gaps(found: Outcomes) -> list[list[str]]:
+    (rows, clean), rival = _curve(found, "KCM", "score"), _curve(found, LAYER, "score")[1]
+    cells = [[row["label"]] for row in rows]
+    for measure in _MEASURES:
+        gaps, theirs = (_curve(found, setting, measure)[1] for setting in ("KCM", LAYER))
+        for seed, order in enumerate(np.argsort(rival, 0).T):
+            curve = rival[order, seed], theirs[order, seed]
+            gaps[:, seed] -= np.interp(clean[:, seed], *curve, np.nan, np.nan)
+        for line, gap in zip(cells, gaps, strict=True):
+            line.append("-" if np.isnan(gap).any() else Interval.of(gap).text(1, "+.1f"))
+    return cells[1:]
+
+
+def _curves(found: Outcomes) -> Figure:
+    figure, (line,) = plots.panels(1, len(_MEASURES), (10, 4.4), sharex=True)
+    for axes, (measure, title) in zip(line, _MEASURES.items(), strict=True):
+        for setting, colour in _COLOURS.items():
+            (rows, x), (_, y) = (_curve(found, setting, name) for name in ("score", measure))
+            if not any(row["noise"] for row in rows):
+                continue
+            label = f"{setting}: {_PASSES[setting]} pass{'es' * (_PASSES[setting] > 1)}"
+            axes.plot(x, y, ".", color=colour, alpha=0.3)
+            axes.plot(x.mean(1), y.mean(1), "o-", color=colour, label=label)
+            for row, *point in zip(rows, x.mean(1), y.mean(1), strict=True):
+                text, shade = (f"{row['noise']:g}", colour) if row["noise"] else (row["label"], "k")
+                offset = (-8, -12) if setting == LAYER and row["noise"] else (5, 4)
+                style = {"textcoords": "offset points", "color": shade, "fontsize": 8}
+                axes.annotate(text, point, offset, **style)
+        axes.margins(0.08)
+        axes.set(xlabel="Clean accuracy (%)", ylabel=f"{title} accuracy (%)")
+    entries = line[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside upper center", ncols=3, frameon=False)
+    return figure

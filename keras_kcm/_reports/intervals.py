@@ -55,6 +55,15 @@ class Interval:
             return "within noise"
         return above if self.mean > 0 else below
 
+    def beside_a_claim(self, claimed: float) -> str:
+        """What a gain with this interval shows of one above 0 that a paper reports."""
+        if self.margin is None:
+            return self.reading()
+        is_short = self.mean + self.margin < claimed
+        if self.mean > self.margin:
+            return "reproduces, but smaller" if is_short else "reproduces"
+        return "does not reproduce" if is_short else "too small to resolve"
+
 
 def variances(values: np.ndarray) -> tuple[float, float]:
     """What the held-out examples and the seeds add to the variance of a mean score.

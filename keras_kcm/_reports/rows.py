@@ -8,6 +8,8 @@ import numpy as np
 from keras_kcm._core.files import Json
 
 RULES = {"erm": "ERM", "kcm": "KCM", "mixup": "Mixup", "mixup+kcm": "Mixup+KCM"}
+# What each rule's gain is measured from.
+BASELINES = {"kcm": "erm", "mixup": "erm", "mixup+kcm": "mixup"}
 # A candidate's outcome: its fields, "rule", "label", and one entry per seed under "validation",
 # "test" and "histories".
 Row: TypeAlias = Json

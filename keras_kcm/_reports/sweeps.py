@@ -7,7 +7,7 @@ import numpy as np
 from keras_kcm._reports import plots
 from keras_kcm._reports.intervals import Interval
 from keras_kcm._reports.page import Page
-from keras_kcm._reports.rows import Row, best_of_each_rule
+from keras_kcm._reports.rows import BASELINES, Row, best_of_each_rule
 
 INTERVALS = (
     "Each +/- is a 95% t interval over the seeds, and differences are paired by seed. It covers "
@@ -27,7 +27,7 @@ def cells(row: Row, erm: Row) -> list[str]:
 def add_findings(page: Page, rows: Sequence[Row]) -> None:
     """What KCM adds, alone and on top of Mixup, with each rule at its best validation setting."""
     chosen = best_of_each_rule(rows)
-    for rule, baseline in ("kcm", "erm"), ("mixup", "erm"), ("mixup+kcm", "mixup"):
+    for rule, baseline in BASELINES.items():
         gain = Interval.paired(chosen[rule]["test"], chosen[baseline]["test"])
         page.text(
             f"{chosen[rule]['label']} against {chosen[baseline]['label']}: "
@@ -35,9 +35,15 @@ def add_findings(page: Page, rows: Sequence[Row]) -> None:
         )
 
 
-def add_figures(page: Page, rows: Sequence[Row], keys: Sequence[str], prefix: str = "") -> None:
-    """The gains of all rows over the first, and the learning curves of each rule's best."""
+def add_figures(
+    page: Page,
+    rows: Sequence[Row],
+    keys: Sequence[str],
+    prefix: str = "",
+    chosen: dict[str, Row] | None = None,
+) -> None:
+    """The gains over the first row, and the learning curves of each rule's chosen or best one."""
     caption = "A dot for each seed, and the mean with its 95% interval."
     page.figure(f"{prefix}gains", plots.gains(rows, rows[0]), caption)
-    curves = plots.learning_curves(list(best_of_each_rule(rows).values()), keys)
+    curves = plots.learning_curves(list((chosen or best_of_each_rule(rows)).values()), keys)
     page.figure(f"{prefix}learning-curves", curves, "The mean and the range over seeds.")

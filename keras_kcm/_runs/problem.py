@@ -20,7 +20,7 @@ from keras_kcm._data.dataset import Dataset, Split
 from keras_kcm._data.examples import Examples
 from keras_kcm._data.inputs import Inputs
 from keras_kcm._data.streams import Stream
-from keras_kcm._runs import callbacks, identity, pretrained, recipe, settings, task
+from keras_kcm._runs import callbacks, defaults, identity, pretrained, recipe, settings, task
 from keras_kcm._runs.devices import Devices
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.presets import Preset
@@ -119,9 +119,9 @@ class Problem:
         """The settings of a run with these options of its own."""
         data, rows = self.examples.dataset, self.examples.rows("train")
         if data and not self.in_python:
-            return settings.resolve(self.options | options, data.example_shape, rows, data.mirrors)
+            return defaults.resolve(self.options | options, data.example_shape, rows, data.mirrors)
         shape = (1, 1, 1) if self.inputs.has_images else (1,)
-        return settings.resolve(self.options | options, shape, rows)
+        return defaults.resolve(self.options | options, shape, rows)
 
     @functools.cached_property
     def start(self) -> Start:

@@ -8,9 +8,9 @@ from keras_kcm._core.errors import UsageError
 from keras_kcm._core.store import Store
 from keras_kcm._reports.robustness import format_attacks, format_vote_attack
 from keras_kcm._runs.folder.run_folder import RunFolder
+from keras_kcm._runs.reading import held_out_examples
 from keras_kcm._runs.settings import UNITS
 from keras_kcm._runs.uses import attacks, vote_attack
-from keras_kcm._runs.uses.examples import held_out_examples
 from keras_kcm.cli import certify, parsing
 
 _OF_THE_VOTE = ("radius", "eot_samples", "num_samples")

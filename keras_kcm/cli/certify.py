@@ -11,9 +11,9 @@ from keras_kcm._core.store import Store
 from keras_kcm._reports import plots
 from keras_kcm._reports.robustness import format_certificates
 from keras_kcm._runs.folder.run_folder import RunFolder
+from keras_kcm._runs.reading import held_out_examples
 from keras_kcm._runs.uses import certificates
 from keras_kcm._runs.uses.certificates import NUMBERS, PARTIAL, PLOT
-from keras_kcm._runs.uses.examples import held_out_examples
 from keras_kcm.cli import parsing
 
 

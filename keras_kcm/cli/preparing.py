@@ -15,7 +15,7 @@ from keras_kcm._core.keras_internals import all_layers
 from keras_kcm._core.progress import say
 from keras_kcm._data.dataset import Dataset
 from keras_kcm._data.listing import canonical
-from keras_kcm._runs import pretrained, settings, start
+from keras_kcm._runs import defaults, pretrained, reading, settings, start
 from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
 from keras_kcm._runs.presets import Preset
@@ -40,8 +40,8 @@ def prepare(args: argparse.Namespace, options: Options, record: Json) -> Problem
         like = {k: v for k, v in earlier.record()["data"].items() if keeps or k != "class_names"}
     share = _rate_share(Path(model)) if keeps and not (preset or model in MODELS) else None
     if share:
-        options = {"learning_rate": settings.HEAD_RATE * share} | options
-    data = settings.load_data(options, record.get("data"), like)
+        options = {"learning_rate": defaults.HEAD_RATE * share} | options
+    data = reading.load_data(options, record.get("data"), like)
     if "class_names" in like and not record:
         _require_its_classes(like["class_names"], data.class_names, every=bool(share))
     for line in data.describe():
@@ -120,15 +120,15 @@ def say_kept(stored: Options, given: Options, problem: Problem) -> None:
     data, rows = problem.examples.dataset, problem.examples.rows("train")
     assert data
     named = {"model": problem.settings.model} if problem.preset else {}
-    defaults = vars(settings.resolve(named, data.example_shape, rows, data.mirrors))
-    defaults |= {"model": None} if problem.preset else {"keep_weights": problem.is_own}
+    usual = vars(defaults.resolve(named, data.example_shape, rows, data.mirrors))
+    usual |= {"model": None} if problem.preset else {"keep_weights": problem.is_own}
     if "noise" in given:
-        defaults["noise_units"] = "pixels"
+        usual["noise_units"] = "pixels"
     kept = [
         messages.as_typed(name, stored[name])
         for name, option in OPTIONS.items()
         if option.group and name not in given
-        if stored.get(name) not in (None, defaults[name], [defaults[name]])
+        if stored.get(name) not in (None, usual[name], [usual[name]])
     ]
     say(f"Kept from what is stored: {' '.join(kept)}", bool(kept))
 

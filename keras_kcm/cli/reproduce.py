@@ -28,7 +28,7 @@ def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
     cifar.add(
         "models",
         str,
-        "table2, trade-off: the --out of table1, whose runs they share",
+        "table2, and trade-off at full scale: the --out of table1, whose runs they share",
         metavar="DIR",
     )
     training.add_devices(cifar, ("auto", "single", "mirrored"))
@@ -50,7 +50,9 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError("Reproductions run on one machine. Unset TF_CONFIG.")
     given = {name: getattr(args, name) for name in ("scale", "seed", "seeds", "epochs", "data")}
     if args.name in _papers.ON_TABLE1:
-        given["models"] = args.models or (None if args.out else Path("runs", f"table1-{scale}"))
+        # At the smaller scales, the trade-off trains otherwise than Table 1.
+        shares = not args.out and (args.name == "table2" or scale == "full")
+        given["models"] = args.models or (Path("runs", f"table1-{scale}") if shares else None)
     paper = _papers.module(args.name)
     study = Study.of(args.name, paper.PRESETS, out, place, given)
     say(place.describe())

@@ -5,7 +5,7 @@ import argparse
 from keras_kcm._core.errors import UsageError
 from keras_kcm._core.files import Json
 from keras_kcm._core.progress import say
-from keras_kcm._runs import settings, trainer
+from keras_kcm._runs import defaults, settings, trainer
 from keras_kcm._runs.folder import replacement
 from keras_kcm._runs.folder.run_folder import RunFolder
 from keras_kcm._runs.options import Options
@@ -24,7 +24,7 @@ def add_to(subparsers: parsing.Subparsers) -> parsing.Parser:
 
 def run(args: argparse.Namespace) -> None:
     given = settings.checked(training.given_options(args))
-    named = DEFAULTS | {"rule": settings.default_rule(given)} | given
+    named = DEFAULTS | {"rule": defaults.default_rule(given)} | given
     folder = RunFolder(training.out(args, "{rule}-seed-{seed}".format(**named)))
     if folder.successor.finished:  # Before the model is read, which may be the one it replaces.
         with folder.locked():

@@ -17,7 +17,7 @@ from art.estimators.certification.randomized_smoothing import TensorFlowV2Random
 
 from keras_kcm import robustness
 from keras_kcm._runs.folder.run_folder import RunFolder
-from keras_kcm._runs.uses.examples import held_out_examples
+from keras_kcm._runs.reading import held_out_examples
 from tests.benchmarks.robustness import timed
 from tests.robustness import vote_client
 

@@ -24,7 +24,7 @@ from keras_kcm._compare import scoring, search
 from keras_kcm._compare.outcomes import Outcomes
 from keras_kcm._data.folders import load_folder
 from keras_kcm._reports.numbers import read_numbers
-from keras_kcm._runs import pretrained, recipe, settings
+from keras_kcm._runs import defaults, pretrained, recipe
 from keras_kcm._runs.presets import Preset
 
 OUT = Path("runs/bench-fine-tuning")
@@ -49,7 +49,7 @@ print(time.perf_counter() - start)
 
 def compiled(model, rate, epochs, rows):
     """With the command line's optimiser."""
-    recipe_ = settings.resolve({"learning_rate": rate, "epochs": epochs}, (SIZE, SIZE, 3), rows)
+    recipe_ = defaults.resolve({"learning_rate": rate, "epochs": epochs}, (SIZE, SIZE, 3), rows)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(recipe.optimizer(recipe_, -(-rows // 32)), loss, metrics=["accuracy"])
     return model

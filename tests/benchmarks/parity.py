@@ -15,7 +15,7 @@ import torch
 from keras_kcm import KCM
 from keras_kcm._papers import table1
 from keras_kcm._runs import recipe
-from keras_kcm._runs.settings import resolve
+from keras_kcm._runs.defaults import resolve
 from keras_kcm._runs.task import Task
 from tests.benchmarks import torch_baseline
 from tests.helpers import by_the_recipe

@@ -11,13 +11,15 @@ from scipy import stats
 
 import keras_kcm as kcm
 from keras_kcm import cli
+from keras_kcm._compare.candidates import Candidate
 from keras_kcm._data import sources
-from keras_kcm._papers import cat_dog, rates, spaces, table1
+from keras_kcm._papers import cat_dog, rates, spaces, table1, trade_off
 from keras_kcm._papers.refitting import Refitter
 from keras_kcm._papers.study import Study
+from keras_kcm._reports.intervals import Interval
 from keras_kcm._runs import epochs, recipe
+from keras_kcm._runs.defaults import resolve
 from keras_kcm._runs.folder.run_folder import RunFolder
-from keras_kcm._runs.settings import resolve
 from keras_kcm.applications import blocks, compact
 from keras_kcm.robustness import accuracy, pgd
 from tests.helpers import dense_net, sparse_loss
@@ -137,9 +139,12 @@ def test_table2_trains_table1_and_attacks_it(cifar, shallow, tmp_path, monkeypat
         assert row["scores"][0]["pixels"]["clean"] == accuracy(
             folder.load_model(), test.inputs(), test.y
         )
+    last = folder.load_model()
+    np.testing.assert_allclose(last.noise.scale, 0.1 * np.array([0.2023, 0.1994, 0.2010]))
+    assert (last.smoothed.num_samples, last.mixup.alpha) == (2, 1)
     # Each unit's budget reaches the attack, which spends all of it.
     budgets = {round(float(np.abs(moved).max()), 4) for moved in moves}
-    assert len(moves) == 8 and budgets == {0.031, round(0.031 * 0.2023, 4)}
+    assert len(moves) == 10 and budgets == {0.031, round(0.031 * 0.2023, 4)}
     page = (tmp_path / "table1/report.html").read_text("utf-8")
     assert "96.39" in page and "not reproduced at full scale" in page
 
@@ -147,20 +152,67 @@ def test_table2_trains_table1_and_attacks_it(cifar, shallow, tmp_path, monkeypat
 @pytest.mark.slow
 def test_trade_off_scores_the_models_that_it_names(cifar, shallow, tmp_path):
     numbers = reproduce("trade-off", tmp_path, "--data", cifar, "--epochs", 1)
-    choice, test = numbers["choice"], sources.load(str(cifar)).test.take(slice(20))
-    assert choice["noise"] == max(choice["scales"], key=lambda pair: pair[1])[0]
+    test = sources.load(str(cifar)).test.take(slice(20))
     rows = {row["label"]: row["scores"][0]["test"] for row in numbers["tables"]["CIFAR-10"]["rows"]}
-    erm = RunFolder(tmp_path / "table1/cifar10/erm/seed-0").load_model()
-    noisy = RunFolder(tmp_path / f"cifar10/kcm-h{choice['noise']}-n1/seed-0").load_model()
-    assert noisy.noise == kcm.noise.Gaussian(choice["noise"])
+    erm = RunFolder(tmp_path / "cifar10/erm/seed-0").load_model()
     views = kcm.noise.Compose(kcm.noise.Flip(), kcm.noise.Shift(1))
-    models = {"ERM": erm, "KCM": noisy, "Views": kcm.KCM(erm.base, views, inference_samples=6)}
-    models["GaussianNoise layer"] = keras.Sequential([keras.layers.GaussianNoise(0.1), noisy.base])
+    models = {"ERM": erm, "Views": kcm.KCM(erm.base, views, inference_samples=6)}
+    for scale in (0.02, 0.08):
+        noisy = RunFolder(tmp_path / f"cifar10/kcm-h{scale}-n1/seed-0").load_model()
+        assert noisy.noise == kcm.noise.Gaussian(scale)
+        layer = keras.Sequential([keras.layers.GaussianNoise(scale), noisy.base])
+        models |= {f"KCM at {scale}": noisy, f"GaussianNoise layer at {scale}": layer}
     for label, model in models.items():
         loss = sparse_loss()(test.y, model(test.inputs()))
         # Its own row is the only one that has this loss.
         expected = pytest.approx(float(loss), rel=5e-6)
         assert [name for name in models if rows[name]["log_loss"][0] == expected] == [label]
+
+
+def test_the_rival_is_read_at_equal_clean_accuracy():
+    def row(setting, scale, clean, corrupted):
+        seeds = [{"score": [clean + d], "corrupted": [corrupted + d]} for d in (0, 0.01)]
+        scores = [{"test": own | {"attacked": [0.3 - own["corrupted"][0] / 4]}} for own in seeds]
+        costs = {"training_cost": 1, "inference_passes": 1, "test": []}
+        return {
+            "label": f"{setting} {scale}",
+            "setting": setting,
+            "noise": scale,
+            "scores": scores,
+        } | costs
+
+    rows = [row("ERM", 0, 0.9, 0.6), row("KCM", 1, 0.85, 0.72), row("KCM", 2, 0.6, 0.5)]
+    rows += [row(trade_off.LAYER, 1, 0.8, 0.7), row(trade_off.LAYER, 2, 0.7, 0.6)]
+    scoring = {"metric": "accuracy", "sign": 1, "corruptions": [], "attack": "PGD"}
+    numbers = {"settings": {"epochs": 1, "corrupted": 1}, "model": "", "seeds": [0, 1]}
+    numbers |= {"versions": {}, "tables": {"CIFAR-10": {"scoring": scoring, "rows": rows}}}
+    lines = [line.split() for line in str(trade_off.page(numbers)).splitlines()]
+    # Halfway from ERM to its first scale, the layer has 65%. It never comes down to 60% clean.
+    assert ["KCM", "1", "+7.0", "+/-", "0.0", "-1.8", "+/-", "0.0"] in lines
+    assert ["KCM", "2", "-", "-"] in lines
+
+
+@pytest.mark.parametrize(
+    ("mean", "margin", "reading"),
+    [
+        (3, 1, "reproduces"),
+        (0.5, 0.2, "reproduces, but smaller"),
+        (0.4, 0.5, "does not reproduce"),
+        (-2, 1, "does not reproduce"),
+        (-0.2, 1.5, "too small to resolve"),
+        (3, None, "one seed: unknown"),
+    ],
+)
+def test_a_gain_is_read_beside_the_papers(mean, margin, reading):
+    assert Interval(mean, margin).beside_a_claim(1) == reading
+
+
+@pytest.mark.parametrize(("name", "draws"), [("CIFAR-10", 5), ("CIFAR-100", 1)])
+def test_the_papers_figure_stands_beside_its_own_setting(name, draws):
+    rows = [Candidate(*values).describe() for values in [(), (0.01, 1), (None, None, 1.0)]]
+    rows += [Candidate(h, n, 1.0).describe() for h, n in [(0.1, draws), (0.01, 1), (0.01, 5)]]
+    found = table1.as_in_the_paper(name, rows)["mixup+kcm"]
+    assert (found["noise"], found["num_samples"]) == (0.01, draws)
 
 
 def test_one_draw_trains_on_what_a_gaussian_noise_layer_gives():

@@ -8,9 +8,9 @@ from keras_kcm._compare.python_line import python_line
 from keras_kcm._data.dataset import Split
 from keras_kcm._reports.intervals import Interval
 from keras_kcm._runs import recipe
+from keras_kcm._runs.defaults import resolve
 from keras_kcm._runs.optimizers.muon import Muon
 from keras_kcm._runs.optimizers.torch_sgd import TorchSGD
-from keras_kcm._runs.settings import resolve
 from tests.commands import read, run
 from tests.helpers import by_the_recipe
 
