@@ -137,6 +137,13 @@ def down_and_up():
         ((32, 32, 2), lambda: [layers.AveragePooling2D(2), layers.Cropping2D(4)]),
         ((None, None, 2), lambda: [layers.Lambda(lambda y: tf.image.central_crop(y, 0.5))]),
         ((40, 2), lambda: [layers.Cropping1D((20, 0))]),
+        ((40, 2), lambda: [layers.Conv1D(2, 3, dilation_rate=10, kernel_initializer="zeros")]),
+        (
+            (32, 32, 2),
+            lambda: [layers.Conv2D(2, 3, 8), layers.Conv2D(2, 3), layers.UpSampling2D(8)],
+        ),
+        ((16, 16, 2), lambda: [layers.Cropping2D(4), layers.Resizing(16, 16)]),
+        ((8, 8, 8, 1), lambda: [layers.Conv3D(2, 5), layers.Flatten()]),
     ],
 )
 def test_a_crop_is_not_taken_for_a_stride(shape, last):
@@ -145,17 +152,55 @@ def test_a_crop_is_not_taken_for_a_stride(shape, last):
         kcm.KCM(base, Shift(4, axes=axes), outputs="aligned")
 
 
-@pytest.mark.parametrize("size", [4, 8, 32])
+@pytest.mark.parametrize("shape", [(16, 16), (1, 16, 16)])
+def test_padding_and_crops_are_told_apart_without_channels_last(shape):
+    def wrapped(padding):
+        first = {"data_format": "channels_first"} if len(shape) == 3 else {}
+        steps = [layers.ZeroPadding2D(padding, **first), layers.Conv2D(1, 9, **first)]
+        steps = steps if first else [layers.Reshape((16, 16, 1)), *steps]
+        base = keras.Sequential([keras.Input(shape), *steps])
+        return kcm.KCM(base, Shift(4, axes=(-2, -1)), outputs="aligned")
+
+    assert wrapped(4).built
+    with pytest.raises(ValueError, match="a crop, of 50%"):
+        wrapped(0)
+
+
+def test_a_network_that_cannot_be_traced_may_be_a_crop():
+    eager = layers.Lambda(lambda y: tf.constant(y.numpy()[:, 2:6, 2:6]), (4, 4, 3))
+    with pytest.raises(ValueError, match="may be a crop"):
+        kcm.KCM(segmenter(eager), Shift(2), outputs="aligned")
+
+
+@pytest.mark.parametrize("shape", [(8, 2), (8, 8, 2), (None, None, 2), (4, 4, 4, 1)])
+def test_a_map_may_end_in_repeated_pixels(shape):
+    axes = range(1, len(shape))
+    repeat = [layers.UpSampling1D, layers.UpSampling2D, layers.UpSampling3D][len(axes) - 1]
+    base = segmenter(repeat(), layers.Softmax(), shape=shape, stride=2)
+    noise = Compose(Flip(axes=1), Shift(1, axes=axes))
+    x = RNG.random((2, *(size or 6 for size in shape)), np.float32)
+    model = kcm.KCM(base, noise, inference_samples=6, outputs="aligned")
+    np.testing.assert_allclose(model(x), in_plain_numpy(base, x, noise, 6), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "last",
     [
         lambda n: [*down_and_up(), layers.MaxPooling2D()],
         lambda n: [layers.Resizing(n // 2, n // 2), layers.Rescaling(1e3), layers.Softmax()],
         lambda n: [layers.Flatten(), layers.Dense(n * n // 4), layers.Reshape((n // 2, -1, 1))],
-        lambda n: [layers.Conv2D(1, 2, 2, kernel_initializer="zeros")],
+        lambda n: [layers.ZeroPadding2D(3), layers.Conv2D(1, 7, 2)],
+        lambda n: [layers.MaxPooling2D(), layers.Conv2D(1, 3, padding="same", dilation_rate=3)],
+        lambda n: [layers.Lambda(lambda y: y[..., 1::2, ::2, :1])],
+        lambda n: [
+            layers.AveragePooling2D(4),
+            layers.Conv2DTranspose(1, 4, 2),
+            layers.Cropping2D(1),
+        ],
+        lambda n: [layers.AveragePooling2D(4), layers.UpSampling2D()],
     ],
 )
-def test_a_stride_is_not_taken_for_a_crop(last, size):
+def test_a_stride_is_not_taken_for_a_crop(last, size=16):
     base = segmenter(*last(size), shape=(size, size, 2))
     model = kcm.KCM(base, Shift(2), outputs="aligned")
     assert model(np.ones((1, size, size, 2))).shape[1:3] == (size // 2, size // 2)

@@ -16,6 +16,7 @@ from keras_kcm._core.images import has_spatial_axes
 from keras_kcm._core.keras_internals import get_logits, get_mask, with_mask
 from keras_kcm._core.types import Tensors
 from keras_kcm.layers._draws import probabilities
+from keras_kcm.layers._draws.stored import is_restoring
 from keras_kcm.layers._network.outputs import Form
 from keras_kcm.noise.base import Size
 from keras_kcm.noise.resize import Resize, resized
@@ -160,7 +161,6 @@ class Alignment:
 
     Attributes:
         maps: The aligned outputs, by their flat position.
-        shifted: The axes that a `Shift` moves along.
         step: What every shift must be a multiple of.
     """
 
@@ -182,13 +182,16 @@ class Alignment:
                     f"for a trial input of {given[1:]}, and must have the input's axes in their "
                     "order, with no transpose, at its size or one whole fraction of it. "
                     'If it is not a map, state it as "invariant" in a dict or list of `outputs`. '
-                    "Coordinates, and maps that are larger than the input, are not supported."
+                    "If the network crops, pad its output to the input's size. Coordinates, and "
+                    "maps that are larger than the input, are not supported."
                 )
             self.maps[index] = found
-        self.shifted = self._axes.get(Shift, ())
-        self.step = math.lcm(*(own.strides[a] for own in self.maps.values() for a in self.shifted))
-        for view in views:
-            if isinstance(view, Shift) and view.pixels % self.step:
+        shifted = self._axes.get(Shift, ())
+        self.step = math.lcm(*(own.strides[a] for own in self.maps.values() for a in shifted))
+        for view in (view for view in views if isinstance(view, Shift)):
+            for own in self.maps.values() if not is_restoring() else ():
+                _require_whole(own.form, min(own.strides[axis] for axis in shifted), view.pixels)
+            if view.pixels % self.step:
                 raise ValueError(
                     f"An aligned output has a stride of {self.step}, and cannot be moved back by a "
                     f"part of that. Give `Shift` a multiple of {self.step}, not {view.pixels}."
@@ -264,6 +267,20 @@ class Alignment:
         ]
         seen = (self._seen(own, trial, moves) for own in self.maps.values())
         return any(places is not None and not np.any(places, 0).all() for places in seen)
+
+
+def _require_whole(form: Form, stride: int, pixels: int) -> None:
+    """A crop moves further than its size suggests. Raises if that is half a place or more."""
+    if form.coverage is None and stride > 1:
+        found = "cannot be traced, so it may be a crop of the input"
+    elif form.coverage and pixels / stride * (1 / form.coverage - 1) > 0.499:
+        found = f"is a crop, of {form.coverage:.0%} of the input along an axis"
+    else:
+        return
+    raise ValueError(
+        f"The output '{form.name}' {found}, and `Shift` cannot move it back. Pad the network's "
+        "convolutions, or its output to the input's size; or leave `Shift` out."
+    )
 
 
 def _per_output(outputs: Any, forms: Sequence[Form]) -> list[str]:

@@ -13,7 +13,7 @@ from keras_kcm._core.export_mode import is_exporting
 from keras_kcm._core.images import has_spatial_axes
 from keras_kcm._core.keras_internals import get_mask, with_mask
 from keras_kcm._core.types import Config, Specs, Tensors
-from keras_kcm.layers._draws import alignment, offsets, stacking, strides
+from keras_kcm.layers._draws import alignment, offsets, stacking
 from keras_kcm.layers._draws.stored import is_restoring, with_stored_axes
 from keras_kcm.layers._network import tf32
 from keras_kcm.layers._network.facts import Facts
@@ -73,19 +73,19 @@ class Placement:
     def _aligned(self, views: list[list[View]]) -> alignment.Alignment | None:
         if not self.views or not (self.outputs or self.resizes):
             return None
-        found = None
+        flat, found = keras.tree.flatten(self.specs), None
+        shape = flat[self.moved].shape
+        axes = {a for view in views[self.moved] for a in view.image_axes or view.axes_in(shape[1:])}
         if self.outputs:
-            shapes, forms = self.network.forms(self.specs)
+            places = {len(shape): slice(min(*axes, 2), None)} if len(shape) - 1 in axes else {}
+            shapes, forms = self.network.forms(self.specs, places)
             found = alignment.Alignment(self.outputs, forms, views[self.moved], shapes[self.moved])
             found = found if found.maps else None
-        flat = keras.tree.flatten(self.specs)
         sizes = {
             (*own, *(x.shape[a] for view in own for a in view.axes_in(x.shape[1:]) if found))
             for own, x in zip(views, flat, strict=True)
             if own
         }
-        shape = flat[self.moved].shape
-        axes = {a for view in views[self.moved] for a in view.image_axes or view.axes_in(shape[1:])}
         still = [x.shape[1:] for own, x in zip(views, flat, strict=True) if found and not own]
         is_left = any(alignment.may_follow([shape[a] for a in sorted(axes)], own) for own in still)
         if is_left or (len(sizes) > 1 and (found or self.resizes)):
@@ -95,8 +95,6 @@ class Placement:
                 "them as floats of one size and layout, and resize or convert them in the model."
             )
         if found and found.step > 1:
-            if not self.is_stored:
-                strides.refuse_crops(self.network, self.specs, self.moved, found)
             self.noises = [_in_steps(noise, found.step) for noise in self.noises]
         return found
 

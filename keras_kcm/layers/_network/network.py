@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from keras_kcm._core.keras_internals import all_layers, get_mask, with_mask
 from keras_kcm._core.types import Specs, Tensors
-from keras_kcm.layers._network import cut, graph, outputs, precision, probe
+from keras_kcm.layers._network import coverage, cut, graph, outputs, precision, probe
 from keras_kcm.layers._network.facts import Facts, from_a_trace
 from keras_kcm.layers._network.inputs import conform, declared_inputs
 from keras_kcm.layers._network.preprocessor import Preprocessed, has_preprocessor
@@ -115,8 +115,13 @@ class Network:
                 self._facts[key] = in_a_thread(job, layers)
             return self._facts[key]
 
-    def forms(self, specs: Specs) -> tuple[list[tuple[int, ...]], list[outputs.Form]]:
-        """The shapes of flat trial inputs like `specs`, and the forms of their outputs."""
+    def forms(
+        self, specs: Specs, places: dict[int, slice]
+    ) -> tuple[list[tuple[int, ...]], list[outputs.Form]]:
+        """The shapes of flat trial inputs like `specs`, and the forms of their outputs.
+
+        `places` is as `coverage.of_outputs` takes it.
+        """
 
         def sized(unit: int) -> Specs:
             def one(spec: keras.KerasTensor) -> keras.KerasTensor:
@@ -138,14 +143,16 @@ class Network:
                 for y in trace.outputs:
                     y.shape[1:].assert_is_fully_defined()
                 maps = [outputs.unflattened(trace, y) for y in trace.outputs]
+                shares: Sequence[float | None] = coverage.of_outputs(trace, places)
             except Exception:  # The user's code may need real values, or hide its sizes.
                 function(probe.ones_like(given := sized(_RUN_SIZE)))
                 maps = [None] * len(keras.tree.flatten(found[-1]))
+                shares = [None] * len(maps)
             paths, flat = zip(*keras.tree.flatten_with_path(found[-1]), strict=True)
             names = ["/".join(map(str, path)) or "output" for path in paths]
             if not isinstance(found[-1], dict):
                 names = getattr(self._graph, "output_names", names)
-            forms = map(outputs.Form, names, (tuple(y.shape) for y in flat), maps)
+            forms = map(outputs.Form, names, (tuple(y.shape) for y in flat), maps, shares)
             return [tuple(x.shape) for x in keras.tree.flatten(given)], list(forms)
 
         return in_a_thread(find, self.layers)

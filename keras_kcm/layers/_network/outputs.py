@@ -16,11 +16,16 @@ _REORDERING = {"GatherV2", "ReverseV2", "Roll", "Transpose"}
 
 @dataclass(frozen=True)
 class Form:
-    """The shape of one output, and that of the map that it was flattened from, if it was."""
+    """The shape of one output, and that of the map that it was flattened from, if it was.
+
+    Attributes:
+        coverage: The share of the input's extent that it covers; None if that is unknown.
+    """
 
     name: str
     shape: tuple[int, ...]
     unflattened: tuple[int, ...] | None = None
+    coverage: float | None = None
 
 
 def class_axes(trace: Trace, output: tf.Tensor) -> ClassAxes | None:
@@ -57,6 +62,8 @@ def unflattened(trace: Trace, output: tf.Tensor) -> tuple[int, ...] | None:
     while rank and source is not None:
         for x in trace.history(source, _RESHAPING):
             if (x.shape.rank or 0) > rank and has_spatial_axes(x.shape) and _sizes(x) != own:
+                if x.op.type == "Tile":  # Upsampling repeats along a new axis, and merges that.
+                    return None
                 return tuple(x.shape[:1] if is_reordered else x.shape)
         is_reordered |= x.op.type in _REORDERING
         is_product = x.op.type == "Einsum" or "MatMul" in x.op.type
