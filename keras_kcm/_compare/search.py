@@ -93,8 +93,8 @@ class Search:
         unseen = ["corruptions"] * (self._options["corruptions"] == _FUNCTIONS)
         unseen = [f"{name} in your own Python" for name in problem.in_users_python() + unseen]
         study.begin(self._options, runs, unseen)
-        verbose = verbose and problem.devices.is_chief
-        say(f"Comparing {len(self.rows)} settings over {len(self._seeds)} seed(s).", verbose)
+        verbose, others = verbose and problem.devices.is_chief, len(self.rows) - 1
+        say(f"Comparing {others} setting(s) with ERM over {len(self._seeds)} seed(s).", verbose)
 
         with share_done("Comparing", verbose and (problem.in_python or on_terminal())) as bar:
             for candidate, row in zip(self._candidates, self.rows, strict=True):

@@ -45,7 +45,7 @@ class KCM(TaskInputs, keras_internals.Trainer):
 
     Args:
         base: Any Keras model, or a loaded SavedModel. Its weights are shared, not copied.
-        noise: As for `kcm.layers.KernelConvoluted`. None leaves Mixup alone.
+        noise: As for `kcm.layers.KernelConvoluted`. With None, only Mixup is applied.
         num_samples: N, the draws averaged in training.
         mixup: Mixup's alpha, a `kcm.layers.Mixup` or `CutMix`, or None. A discrete input beside
             continuous ones takes its partner's value with probability lambda.
