@@ -8,6 +8,17 @@ from pathlib import Path
 import keras_kcm
 
 PAGE = Path(__file__).with_name("reference.md")
+# The package's parts call these on each other.
+INTERNAL = {
+    "around",
+    "axes_in",
+    "check_inputs",
+    "in_a_step",
+    "in_steps",
+    "moves",
+    "objective",
+    "ranked",
+}
 
 
 def modules(module=keras_kcm):
@@ -40,13 +51,19 @@ def markdown(docstring):
     return "\n\n".join(blocks)
 
 
+def public_bases(cls):
+    public = [getattr(module, name) for module in modules() for name in module.__all__]
+    return [base for base in cls.__mro__[1:] if any(base is value for value in public)]
+
+
 def methods(cls):
     """Those that this package documents. What Keras or scikit-learn call is in their manuals."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("keras_kcm")]
     foreign = {name for base in cls.__mro__ if base not in ours for name in vars(base)}
+    foreign |= {name for base in public_bases(cls) for name in dir(base)}
     found = {name: value for base in reversed(ours) for name, value in vars(base).items()}
     for name, value in found.items():
-        is_own = name not in foreign or name == "export"
+        is_own = name not in foreign | INTERNAL or name == "export"
         if inspect.isfunction(value) and value.__doc__ and is_own and not name.startswith("_"):
             yield name, value
 
@@ -61,7 +78,10 @@ def render():
             if not callable(value):
                 continue
             parts += [f"### `{prefix}.{name}`", signature(name, value), markdown(value.__doc__)]
-            for method, function in methods(value) if inspect.isclass(value) else ():
+            if not inspect.isclass(value):
+                continue
+            parts += [f"It has the methods of `{base.__name__}`." for base in public_bases(value)]
+            for method, function in methods(value):
                 parts += [signature(f"{name}.{method}", function), markdown(function.__doc__)]
     return "\n\n".join(parts) + "\n"
 
