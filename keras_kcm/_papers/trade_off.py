@@ -90,10 +90,17 @@ def run(study: Study) -> Json:
 
 def served(trained: keras.Model, setting: str, seed: int) -> keras.Model:
     """What that setting makes of a run's model."""
-    if _PASSES[setting] <= 2:
-        return trained.base if setting == LAYER else trained
+    if setting == LAYER:
+        return trained.base
+    if setting in ("ERM", "KCM"):
+        return trained
     moves = noise.Compose(noise.Flip(), noise.Shift(1), trained.noise)
     return KCM(trained.base, inference_noise=moves, inference_samples=_PASSES[setting], seed=seed)
+
+
+def _described(setting: str, scale: float) -> Row:
+    label = f"{setting} at {scale:g}" if scale else setting
+    return {"label": label, "setting": setting, "noise": scale}
 
 
 class _Bench:
@@ -117,10 +124,9 @@ class _Bench:
 
     def row(self, setting: str, scale: float) -> Row:
         scores = [{"test": self._scores(setting, scale, seed)} for seed in self._study.seeds]
-        row = {"label": f"{setting} at {scale:g}" if scale else setting, "setting": setting}
         costs = {"training_cost": 1, "inference_passes": _PASSES[setting]}
         test = [entry["test"]["score"][0] for entry in scores]
-        return {**row, "noise": scale, **costs, "scores": scores, "test": test}
+        return {**_described(setting, scale), **costs, "scores": scores, "test": test}
 
     def _scores(self, setting: str, scale: float, seed: int) -> Scores:
         sweep, candidate = (self._noisy, Candidate(scale, 1)) if scale else (self._erm, Candidate())
@@ -166,9 +172,7 @@ def _with_its_scale(row: Row, numbers: Numbers) -> Row:
     """Format 2 had one scale, which validation images chose."""
     if "setting" in row:
         return row
-    setting, scale = row["label"], numbers["choice"]["noise"] * (row["label"] in CURVES)
-    label = f"{setting} at {scale:g}" if scale else setting
-    return row | {"label": label, "setting": setting, "noise": scale}
+    return row | _described(row["label"], numbers["choice"]["noise"] * (row["label"] in CURVES))
 
 
 def _curve(found: Outcomes, setting: str, measure: str) -> tuple[list[Row], np.ndarray]:

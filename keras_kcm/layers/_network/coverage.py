@@ -16,6 +16,8 @@ _WINDOWS |= {"ExtractImagePatches", "MaxPool3D"}
 _TRANSPOSED = {"Conv2DBackpropInput", "Conv3DBackpropInputV2"}
 _BLOCKS = {"SpaceToBatchND": 1, "BatchToSpaceND": -1}  # A dilated convolution lies between them.
 _CUTS = {"ConcatV2", "MirrorPad", "Pad", "PadV2", "Slice", "StridedSlice"}
+_STRIDED = _WINDOWS | _TRANSPOSED
+_KNOWN = _STRIDED | _BLOCKS.keys() | _CUTS
 
 
 def of_outputs(trace: Trace, places: dict[int, slice]) -> list[float]:
@@ -48,14 +50,10 @@ def _is_a_map(y: tf.Tensor, source: tf.Tensor) -> bool:
 def _kept(x: tf.Tensor, y: tf.Tensor, places: dict[int, slice]) -> np.ndarray:
     """The extent of `y` over that of `x`, from which one operation makes it."""
     op, rank = y.op, x.shape.rank
-    if (
-        op.type not in {*_WINDOWS, *_TRANSPOSED, *_BLOCKS, *_CUTS}
-        or not rank
-        or y.shape.rank != rank
-    ):
+    if op.type not in _KNOWN or not rank or y.shape.rank != rank:
         return np.ones(_AXES)
     steps, spatial = np.ones(rank), places.get(rank, slice(1, -1))
-    if op.type in _WINDOWS | _TRANSPOSED:
+    if op.type in _STRIDED:
         steps = np.array(op.get_attr("strides"), float) ** (-1 if op.type in _TRANSPOSED else 1)
         is_first = op.node_def.attr["data_format"].s.startswith(b"NC")
         spatial = slice(2, None) if is_first else slice(1, -1)
