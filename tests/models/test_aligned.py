@@ -144,12 +144,37 @@ def down_and_up():
         ),
         ((16, 16, 2), lambda: [layers.Cropping2D(4), layers.Resizing(16, 16)]),
         ((8, 8, 8, 1), lambda: [layers.Conv3D(2, 5), layers.Flatten()]),
+        ((16, 2), lambda: [layers.Lambda(lambda y: keras.ops.take(y, np.arange(4, 12), 1))]),
+        ((16, 2), lambda: [layers.Lambda(lambda y: tf.gather(y, tf.range(8), axis=-2))]),
+        ((16, 2), lambda: [layers.Lambda(lambda y: keras.ops.split(y, 2, 1)[0])]),
+        ((16, 2), lambda: [layers.Lambda(lambda y: tf.split(y, [4, 8, 4], 1)[1])]),
     ],
 )
 def test_a_crop_is_not_taken_for_a_stride(shape, last):
     base, axes = segmenter(*last(), shape=shape), range(1, len(shape))
     with pytest.raises(ValueError, match="is a crop"):
         kcm.KCM(base, Shift(4, axes=axes), outputs="aligned")
+
+
+def resized_back(layer, size):
+    x = keras.Input((size, size, 2))
+    back = layers.Lambda(lambda pair: tf.image.resize(pair[0], tf.shape(pair[1])[1:3]), x.shape[1:])
+    return keras.Model(x, back([layer(x), x]))
+
+
+@pytest.mark.parametrize("layer", [layers.Cropping2D, layers.ZeroPadding2D])
+def test_a_border_that_is_resized_away_matters_at_small_sizes_and_so_at_any(layer):
+    assert kcm.KCM(resized_back(layer(4), 256), Shift(2), outputs="aligned").built
+    with pytest.raises(ValueError, match="% of the input along an axis"):
+        kcm.KCM(resized_back(layer(4), 16), Shift(2), outputs="aligned")
+    with pytest.raises(ValueError, match="fixed size"):
+        kcm.KCM(resized_back(layer(4), None), Shift(2), outputs="aligned")
+
+
+def test_a_u_net_of_odd_size_follows_its_skip_connection():
+    x = keras.Input((17, 17, 2))
+    deep = layers.Resizing(17, 17)(layers.Conv2D(2, 3, 16, "same")(x))
+    assert kcm.KCM(keras.Model(x, deep + x), Shift(4), outputs="aligned").built
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (1, 16, 16)])
@@ -198,6 +223,7 @@ def test_a_map_may_end_in_repeated_pixels(shape):
             layers.Cropping2D(1),
         ],
         lambda n: [layers.AveragePooling2D(4), layers.UpSampling2D()],
+        lambda n: [layers.Lambda(lambda y: tf.gather(y, tf.range(0, n, 2), axis=1)[:, :, ::2])],
     ],
 )
 def test_a_stride_is_not_taken_for_a_crop(last, size=16):

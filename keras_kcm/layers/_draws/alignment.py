@@ -159,13 +159,20 @@ class Map:
 class Alignment:
     """Reads the `outputs` argument against the `forms` of the outputs on an input of shape `given`.
 
+    That is a trial size wherever the `declared` shape is free.
+
     Attributes:
         maps: The aligned outputs, by their flat position.
         step: What every shift must be a multiple of.
     """
 
     def __init__(
-        self, outputs: Any, forms: Sequence[Form], views: Sequence[View], given: tuple[int, ...]
+        self,
+        outputs: Any,
+        forms: Sequence[Form],
+        views: Sequence[View],
+        given: tuple[int, ...],
+        declared: Sequence[int | None],
     ) -> None:
         self._axes = {type(view): view.axes_in([None] * (len(given) - 1)) for view in views}
         image = {axis for view in views for axis in view.image_axes}
@@ -190,7 +197,8 @@ class Alignment:
         self.step = math.lcm(*(own.strides[a] for own in self.maps.values() for a in shifted))
         for view in (view for view in views if isinstance(view, Shift)):
             for own in self.maps.values() if not is_restoring() else ():
-                _require_whole(own.form, min(own.strides[axis] for axis in shifted), view.pixels)
+                stride = min(own.strides[axis] for axis in shifted)
+                _require_whole(own.form, stride, view.pixels, all(declared[a] for a in shifted))
             if view.pixels % self.step:
                 raise ValueError(
                     f"An aligned output has a stride of {self.step}, and cannot be moved back by a "
@@ -269,12 +277,16 @@ class Alignment:
         return any(places is not None and not np.any(places, 0).all() for places in seen)
 
 
-def _require_whole(form: Form, stride: int, pixels: int) -> None:
-    """A crop moves further than its size suggests. Raises if that is half a place or more."""
+def _require_whole(form: Form, stride: int, pixels: int, is_fixed: bool) -> None:
+    """A crop moves further than its size suggests. Raises if that can be half a place or more."""
+    error = abs(1 / (form.coverage or 1) - 1)
     if form.coverage is None and stride > 1:
         found = "cannot be traced, so it may be a crop of the input"
-    elif form.coverage and pixels / stride * (1 / form.coverage - 1) > 0.499:
-        found = f"is a crop, of {form.coverage:.0%} of the input along an axis"
+    elif pixels / stride * error > 0.499:
+        kind = "a crop, of" if (form.coverage or 1) < 1 else "padded, to"
+        found = f"is {kind} {form.coverage:.0%} of the input along an axis"
+    elif error > 1e-6 and not is_fixed:
+        found = "is cropped or padded, by a share that is known only for an input of fixed size"
     else:
         return
     raise ValueError(

@@ -79,7 +79,8 @@ class Placement:
         if self.outputs:
             places = {len(shape): slice(min(*axes, 2), None)} if len(shape) - 1 in axes else {}
             shapes, forms = self.network.forms(self.specs, places)
-            found = alignment.Alignment(self.outputs, forms, views[self.moved], shapes[self.moved])
+            given = shapes[self.moved]
+            found = alignment.Alignment(self.outputs, forms, views[self.moved], given, shape)
             found = found if found.maps else None
         sizes = {
             (*own, *(x.shape[a] for view in own for a in view.axes_in(x.shape[1:]) if found))

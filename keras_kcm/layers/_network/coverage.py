@@ -1,8 +1,10 @@
 """How much of the input a map covers. By its shape, half the size may be a stride or a crop.
 
-Convolutions without padding and slices cut places off, and padding adds some. Whatever else changes
-a map's size rescales it. Spatial axes count from the last, so that a rank may change on the way.
+Convolutions without padding, slices and gathers cut places off, and padding adds some. Whatever
+else changes a map's size rescales it. Spatial axes count from the last, so that a rank may change.
 """
+
+import contextlib
 
 import numpy as np
 import tensorflow as tf
@@ -16,12 +18,13 @@ _WINDOWS |= {"ExtractImagePatches", "MaxPool3D"}
 _TRANSPOSED = {"Conv2DBackpropInput", "Conv3DBackpropInputV2"}
 _BLOCKS = {"SpaceToBatchND": 1, "BatchToSpaceND": -1}  # A dilated convolution lies between them.
 _CUTS = {"ConcatV2", "MirrorPad", "Pad", "PadV2", "Slice", "StridedSlice"}
+_CUTS |= {"GatherV2", "Split", "SplitV"}
 _STRIDED = _WINDOWS | _TRANSPOSED
 _KNOWN = _STRIDED | _BLOCKS.keys() | _CUTS
 
 
 def of_outputs(trace: Trace, places: dict[int, slice]) -> list[float]:
-    """For each, the least share along any axis, by the way through the network that keeps most.
+    """For each, the share along its worst axis, by the best way through the network. 1 is whole.
 
     Args:
         places: By rank, the spatial axes of a tensor, where its channels are not last.
@@ -36,9 +39,16 @@ def of_outputs(trace: Trace, places: dict[int, slice]) -> list[float]:
     for op in trace.operations:
         sources = [(x, own) for x in op.inputs if (own := share(x)) is not None]
         for y in op.outputs:
-            if found := [own * _kept(x, y, places) for x, own in sources if _is_a_map(y, x)]:
-                known[id(y)] = np.max(found, 0)
-    return [1.0 if own is None else float(own.min()) for own in map(share, trace.outputs)]
+            found = [own * _kept(trace, x, y, places) for x, own in sources if _is_a_map(y, x)]
+            if found:
+                known[id(y)] = np.array([min(way, key=_error) for way in np.transpose(found)])
+    return [
+        1.0 if own is None else float(max(own, key=_error)) for own in map(share, trace.outputs)
+    ]
+
+
+def _error(share: float) -> float:
+    return abs(np.log(share))
 
 
 def _is_a_map(y: tf.Tensor, source: tf.Tensor) -> bool:
@@ -47,7 +57,7 @@ def _is_a_map(y: tf.Tensor, source: tf.Tensor) -> bool:
     return y.dtype.is_floating and (y.shape.rank is None or has_spatial_axes(y.shape) or is_whole)
 
 
-def _kept(x: tf.Tensor, y: tf.Tensor, places: dict[int, slice]) -> np.ndarray:
+def _kept(trace: Trace, x: tf.Tensor, y: tf.Tensor, places: dict[int, slice]) -> np.ndarray:
     """The extent of `y` over that of `x`, from which one operation makes it."""
     op, rank = y.op, x.shape.rank
     if op.type not in _KNOWN or not rank or y.shape.rank != rank:
@@ -65,5 +75,11 @@ def _kept(x: tf.Tensor, y: tf.Tensor, places: dict[int, slice]) -> np.ndarray:
         mask = op.get_attr("ellipsis_mask")
         at = mask.bit_length() if mask else len(given)
         steps = np.insert(given, at, [1] * (rank - len(given)))
+    elif op.type == "GatherV2":
+        axis = tf.get_static_value(op.inputs[2])
+        steps[axis] = (x.shape[axis] or 1) / (y.shape[axis] or 1)
+        with contextlib.suppress(ValueError):  # Places that the data choose are no fixed crop.
+            at = np.unique(trace.evaluate(op.inputs[1], {}))
+            steps[axis] = (np.ptp(at) + np.diff(at).min()) / (y.shape[axis] or 1)
     ratios = [b * step / a if a and b else 1 for a, b, step in zip(x.shape, y.shape, steps)]  # noqa: B905
     return np.array([*[1] * _AXES, *ratios[spatial]][-_AXES:])
