@@ -279,12 +279,13 @@ class Alignment:
 
 def _require_whole(form: Form, stride: int, pixels: int, is_fixed: bool) -> None:
     """A crop moves further than its size suggests. Raises if that can be half a place or more."""
-    error = abs(1 / (form.coverage or 1) - 1)
+    share = form.coverage or 1
+    error = abs(1 / share - 1)
     if form.coverage is None and stride > 1:
         found = "cannot be traced, so it may be a crop of the input"
     elif pixels / stride * error > 0.499:
-        kind = "a crop, of" if (form.coverage or 1) < 1 else "padded, to"
-        found = f"is {kind} {form.coverage:.0%} of the input along an axis"
+        kind = "a crop, of" if share < 1 else "padded, to"
+        found = f"is {kind} {share:.0%} of the input along an axis"
     elif error > 1e-6 and not is_fixed:
         found = "is cropped or padded, by a share that is known only for an input of fixed size"
     else:
