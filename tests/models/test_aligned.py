@@ -191,10 +191,41 @@ def test_padding_and_crops_are_told_apart_without_channels_last(shape):
         wrapped(0)
 
 
-def test_a_network_that_cannot_be_traced_may_be_a_crop():
-    eager = layers.Lambda(lambda y: tf.constant(y.numpy()[:, 2:6, 2:6]), (4, 4, 3))
+ZOOM = np.float32([[0.5, 0, 2, 0, 0.5, 2, 0, 0]])
+
+
+def zoomed(y):
+    return y[:, 2:6, 2:6].repeat(2, 1).repeat(2, 2)
+
+
+def box(y):
+    rows = tf.range(tf.shape(y)[0])
+    boxes = tf.tile([[0.25, 0.25, 0.75, 0.75]], [tf.size(rows), 1])
+    return tf.image.crop_and_resize(y, boxes, rows, (8, 8))
+
+
+@pytest.mark.parametrize(
+    ("size", "zoom"),
+    [
+        (4, lambda y: tf.constant(y.numpy()[:, 2:6, 2:6])),
+        (8, lambda y: tf.constant(zoomed(y.numpy()))),
+        (8, lambda y: tf.ensure_shape(tf.numpy_function(zoomed, [y], y.dtype), y.shape)),
+        (8, box),
+        (8, lambda y: keras.ops.image.affine_transform(y, ZOOM)),
+    ],
+)
+def test_a_map_whose_extent_the_graph_does_not_show_may_be_a_crop(size, zoom):
+    base = segmenter(layers.Lambda(zoom, (size, size, 3)))
     with pytest.raises(ValueError, match="may be a crop"):
-        kcm.KCM(segmenter(eager), Shift(2), outputs="aligned")
+        kcm.KCM(base, Shift(2), outputs="aligned")
+    assert kcm.KCM(base, Flip(), outputs="aligned").built
+
+
+@pytest.mark.parametrize("step", [lambda y: y + box(y), layers.RandomZoom(0.5)])
+def test_a_zoom_beside_a_whole_map_or_in_training_alone_is_no_crop(step):
+    x = keras.Input((8, 8, 2))
+    base = keras.Model(x, (step if isinstance(step, keras.Layer) else layers.Lambda(step))(x))
+    assert kcm.KCM(base, inference_noise=Shift(2), outputs="aligned").built
 
 
 @pytest.mark.parametrize("shape", [(8, 2), (8, 8, 2), (None, None, 2), (4, 4, 4, 1)])

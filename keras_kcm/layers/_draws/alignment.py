@@ -279,11 +279,15 @@ class Alignment:
 
 def _require_whole(form: Form, stride: int, pixels: int, is_fixed: bool) -> None:
     """A crop moves further than its size suggests. Raises if that can be half a place or more."""
-    share = form.coverage or 1
+    share = form.coverage
     error = abs(1 / share - 1)
-    if form.coverage is None and stride > 1:
-        found = "cannot be traced, so it may be a crop of the input"
-    elif pixels / stride * error > 0.499:
+    if math.isinf(share):
+        raise ValueError(
+            f"The output '{form.name}' may be a crop of the input, which `Shift` could not move "
+            "back: the network cannot be traced, runs Python code, or resamples its map by a box "
+            "or an affine transform. Wrap the model up to that step, or leave `Shift` out."
+        )
+    if pixels / stride * error > 0.499:
         kind = "a crop, of" if share < 1 else "padded, to"
         found = f"is {kind} {share:.0%} of the input along an axis"
     elif error > 1e-6 and not is_fixed:

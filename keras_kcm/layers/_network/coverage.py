@@ -21,10 +21,20 @@ _CUTS = {"ConcatV2", "MirrorPad", "Pad", "PadV2", "Slice", "StridedSlice"}
 _CUTS |= {"GatherV2", "Split", "SplitV"}
 _STRIDED = _WINDOWS | _TRANSPOSED
 _KNOWN = _STRIDED | _BLOCKS.keys() | _CUTS
+# These may take any part of a map, whatever their shapes are.
+_OPAQUE = {
+    "CropAndResize",
+    "EagerPyFunc",
+    "ImageProjectiveTransformV3",
+    "PyFunc",
+    "PyFuncStateless",
+}
 
 
 def of_outputs(trace: Trace, places: dict[int, slice]) -> list[float]:
-    """For each, the share along its worst axis, by the best way through the network. 1 is whole.
+    """For each, the share along its worst axis, by the best way through the network.
+
+    1 is whole, and infinity is unknown.
 
     Args:
         places: By rank, the spatial axes of a tensor, where its channels are not last.
@@ -60,6 +70,8 @@ def _is_a_map(y: tf.Tensor, source: tf.Tensor) -> bool:
 def _kept(trace: Trace, x: tf.Tensor, y: tf.Tensor, places: dict[int, slice]) -> np.ndarray:
     """The extent of `y` over that of `x`, from which one operation makes it."""
     op, rank = y.op, x.shape.rank
+    if op.type in _OPAQUE:
+        return np.full(_AXES, np.inf)
     if op.type not in _KNOWN or not rank or y.shape.rank != rank:
         return np.ones(_AXES)
     steps, spatial = np.ones(rank), places.get(rank, slice(1, -1))

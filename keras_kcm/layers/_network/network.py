@@ -143,11 +143,11 @@ class Network:
                 for y in trace.outputs:
                     y.shape[1:].assert_is_fully_defined()
                 maps = [outputs.unflattened(trace, y) for y in trace.outputs]
-                shares: Sequence[float | None] = coverage.of_outputs(trace, places)
+                shares = coverage.of_outputs(trace, places)
             except Exception:  # The user's code may need real values, or hide its sizes.
                 function(probe.ones_like(given := sized(_RUN_SIZE)))
                 maps = [None] * len(keras.tree.flatten(found[-1]))
-                shares = [None] * len(maps)
+                shares = [math.inf] * len(maps)
             paths, flat = zip(*keras.tree.flatten_with_path(found[-1]), strict=True)
             names = ["/".join(map(str, path)) or "output" for path in paths]
             if not isinstance(found[-1], dict):

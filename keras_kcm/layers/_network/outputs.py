@@ -19,13 +19,13 @@ class Form:
     """The shape of one output, and that of the map that it was flattened from, if it was.
 
     Attributes:
-        coverage: The share of the input's extent that it covers; None if that is unknown.
+        coverage: The share of the input's extent that it covers; infinite if that is unknown.
     """
 
     name: str
     shape: tuple[int, ...]
-    unflattened: tuple[int, ...] | None = None
-    coverage: float | None = None
+    unflattened: tuple[int, ...] | None
+    coverage: float
 
 
 def class_axes(trace: Trace, output: tf.Tensor) -> ClassAxes | None:
