@@ -296,7 +296,8 @@ def _require_whole(form: Form, stride: int, pixels: int, is_fixed: bool) -> None
         return
     raise ValueError(
         f"The output '{form.name}' {found}, and `Shift` cannot move it back. Pad the network's "
-        "convolutions, or its output to the input's size; or leave `Shift` out."
+        "convolutions, or its output to the input's size; give the input a size that is a multiple "
+        "of the network's stride; or shift by less, or not at all."
     )
 
 

@@ -77,8 +77,11 @@ class Placement:
         shape = flat[self.moved].shape
         axes = {a for view in views[self.moved] for a in view.image_axes or view.axes_in(shape[1:])}
         if self.outputs:
-            places = {len(shape): slice(min(*axes, 2), None)} if len(shape) - 1 in axes else {}
-            shapes, forms = self.network.forms(self.specs, places)
+            shifted = [
+                [a for view in own if isinstance(view, Shift) for a in view.axes_in(x.shape[1:])]
+                for own, x in zip(views, flat, strict=True)
+            ]
+            shapes, forms = self.network.forms(self.specs, shifted)
             given = shapes[self.moved]
             found = alignment.Alignment(self.outputs, forms, views[self.moved], given, shape)
             found = found if found.maps else None

@@ -1,97 +1,202 @@
 """How much of the input a map covers. By its shape, half the size may be a stride or a crop.
 
+The shifted axes are followed through the graph, each with the share of the input that it covers.
 Convolutions without padding, slices and gathers cut places off, and padding adds some. Whatever
-else changes a map's size rescales it. Spatial axes count from the last, so that a rank may change.
+else changes an axis's size rescales it. A share of NaN marks an axis that is not a shifted one,
+and infinity one whose extent is unknown.
 """
 
-import contextlib
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
 
-from keras_kcm._core.images import has_spatial_axes
-from keras_kcm.layers._network.trace import Trace
+from keras_kcm.layers._network import sizes
+from keras_kcm.layers._network.trace import READ_NO_VALUES, Trace, kind
 
-_AXES = 3
 _WINDOWS = {"AvgPool", "AvgPool3D", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "MaxPool"}
 _WINDOWS |= {"ExtractImagePatches", "MaxPool3D"}
 _TRANSPOSED = {"Conv2DBackpropInput", "Conv3DBackpropInputV2"}
 _BLOCKS = {"SpaceToBatchND": 1, "BatchToSpaceND": -1}  # A dilated convolution lies between them.
-_CUTS = {"ConcatV2", "MirrorPad", "Pad", "PadV2", "Slice", "StridedSlice"}
-_CUTS |= {"GatherV2", "Split", "SplitV"}
-_STRIDED = _WINDOWS | _TRANSPOSED
-_KNOWN = _STRIDED | _BLOCKS.keys() | _CUTS
+_CUTS = {"ConcatV2", "MirrorPad", "Pad", "PadV2", "Slice", "Split", "SplitV"}
 # These may take any part of a map, whatever their shapes are.
-_OPAQUE = {
-    "CropAndResize",
-    "EagerPyFunc",
-    "ImageProjectiveTransformV3",
-    "PyFunc",
-    "PyFuncStateless",
-}
+_OPAQUE = {"CropAndResize", "EagerPyFunc", "ImageProjectiveTransformV3", "PyFunc"}
+_OPAQUE |= {"PyFuncStateless", "XlaCallModule"}
 
 
-def of_outputs(trace: Trace, places: dict[int, slice]) -> list[float]:
+@dataclass(frozen=True)
+class _Tensor:
+    """`gone` is the share of the axes that it has lost, as a step of a loop has lost time."""
+
+    known: sizes.Known
+    shares: Sequence[float] = ()
+    gone: float = np.nan
+
+    @property
+    def dims(self) -> np.ndarray:
+        return np.array(list(self.known.shape) if self.known.shape.rank else [], float)
+
+    @property
+    def value(self) -> np.ndarray | None:
+        return self.known.numpy() if isinstance(self.known, tf.Tensor) else None
+
+
+def of_outputs(trace: Trace, shifted: Sequence[Collection[int]]) -> list[float]:
     """For each, the share along its worst axis, by the best way through the network.
 
-    1 is whole, and infinity is unknown.
-
     Args:
-        places: By rank, the spatial axes of a tensor, where its channels are not last.
+        shifted: Those axes of each input.
     """
-    maps = (x for x in trace.inputs if x is not None and has_spatial_axes(x.shape))
-    known = {id(x): np.ones(_AXES) for x in maps}
+    seen = {
+        id(x): _Tensor(sizes.spec_of(x), [1 if a in axes else np.nan for a in range(x.shape.rank)])
+        for x, axes in zip(trace.inputs, shifted, strict=True)
+        if axes and x is not None
+    }
+    starts = [np.array(x.shares) for x in seen.values()]
+    _follow(trace, trace.graph, seen)
 
-    def share(x: tf.Tensor) -> np.ndarray | None:
-        *_, source = trace.history(x, ())
-        return known.get(id(source))
+    def share(y: tf.Tensor) -> float:
+        own = np.array(seen[id(y)].shares if id(y) in seen else [])
+        # With the input's axes, it has places where that has them, whatever its channels came from.
+        own = next((own * start for start in starts if len(start) == len(own)), own)
+        return _worst([*own, 1.0])
 
-    for op in trace.operations:
-        sources = [(x, own) for x in op.inputs if (own := share(x)) is not None]
-        for y in op.outputs:
-            found = [own * _kept(trace, x, y, places) for x, own in sources if _is_a_map(y, x)]
-            if found:
-                known[id(y)] = np.array([min(way, key=_error) for way in np.transpose(found)])
-    return [
-        1.0 if own is None else float(max(own, key=_error)) for own in map(share, trace.outputs)
-    ]
+    return list(map(share, trace.outputs))
+
+
+def _worst(shares: Iterable[float]) -> float:
+    return max((s for s in shares if not np.isnan(s)), key=_error, default=np.nan)
+
+
+def _best(shares: Iterable[float]) -> float:
+    return min((s for s in shares if not np.isnan(s)), key=_error, default=np.nan)
 
 
 def _error(share: float) -> float:
-    return abs(np.log(share))
+    return abs(np.log(share)) if share else np.inf
 
 
-def _is_a_map(y: tf.Tensor, source: tf.Tensor) -> bool:
-    """It may be flattened, but not pooled to a vector."""
-    is_whole = y.shape.num_elements() == source.shape.num_elements()
-    return y.dtype.is_floating and (y.shape.rank is None or has_spatial_axes(y.shape) or is_whole)
+def _follow(trace: Trace, graph: tf.Graph, seen: dict[int, _Tensor]) -> None:
+    """Adds every tensor of `graph` to `seen`, by its `id`."""
+    for op in graph.get_operations():
+        inputs = [seen.get(id(x)) or _Tensor(sizes.spec_of(x)) for x in op.inputs]
+        outputs = _called(trace, op, inputs) if trace.bodies(op) else _made(op, inputs)
+        for y, found in zip(op.outputs, outputs, strict=False):
+            seen.setdefault(id(y), found)
 
 
-def _kept(trace: Trace, x: tf.Tensor, y: tf.Tensor, places: dict[int, slice]) -> np.ndarray:
-    """The extent of `y` over that of `x`, from which one operation makes it."""
-    op, rank = y.op, x.shape.rank
-    if op.type in _OPAQUE:
-        return np.full(_AXES, np.inf)
-    if op.type not in _KNOWN or not rank or y.shape.rank != rank:
-        return np.ones(_AXES)
-    steps, spatial = np.ones(rank), places.get(rank, slice(1, -1))
-    if op.type in _STRIDED:
+def _called(trace: Trace, op: tf.Operation, inputs: list[_Tensor]) -> list[_Tensor]:
+    """Of a function, a loop's one step, or the worse of the branches that may run."""
+    bodies, each = trace.bodies(op), []
+    if kind(op) == "If" and inputs[0].value is not None:
+        bodies = [bodies[0 if inputs[0].value else 1]]
+    if kind(op) == "While":  # Its values hold for the first step alone.
+        inputs = [replace(x, known=sizes.spec_of(x.known)) for x in inputs]
+    for body in bodies:
+        given = inputs[len(inputs) - len(body.inputs) :]
+        seen = dict(zip(map(id, body.inputs), given, strict=True))
+        _follow(trace, body, seen)
+        each.append([seen[id(y)] for y in body.outputs])
+    return [
+        max(ways, key=lambda y: np.nan_to_num(_error(_worst(y.shares)), nan=-1))
+        for ways in zip(*each, strict=True)
+    ]
+
+
+def _made(op: tf.Operation, inputs: list[_Tensor]) -> list[_Tensor]:
+    outputs = [_Tensor(y) for y in sizes.inferred(op, [x.known for x in inputs])]
+    sources = [i for i, x in enumerate(inputs) if not np.isnan([*x.shares, x.gone]).all()]
+    if not sources or op.type in READ_NO_VALUES:
+        return outputs
+
+    def made(y: _Tensor) -> _Tensor:
+        ways = [_carried(op, inputs, index, y.dims) for index in sources]
+        shares = np.array([_best(own) for own in zip(*(way[:-1] for way in ways), strict=False)])
+        shares[np.flatnonzero(y.dims == 1)] = np.nan
+        return _Tensor(y.known, list(shares), _best(way[-1] for way in ways))
+
+    return list(map(made, outputs))
+
+
+def _carried(op: tf.Operation, inputs: list[_Tensor], index: int, after: np.ndarray) -> list[float]:
+    """The shares of an output of sizes `after`, by way of one input; last, that of lost axes."""
+    x = inputs[index]
+    shares, before = np.array(x.shares, float), x.dims
+    if op.type in _OPAQUE or kind(op) == "Case":
+        return [*(shares * np.inf if len(before) == len(after) else [np.inf] * len(after)), np.inf]
+    # A loop keeps its steps in a list, whose shares are those of the steps stacked.
+    if op.type == "TensorListGetItem" and len(shares) == len(after) + 1:
+        return [*shares[1:], _worst([shares[0], x.gone])]
+    if op.type == "TensorListSetItem" and index == 2:
+        return [x.gone, *shares, x.gone]
+    if op.outputs[0].dtype == tf.variant or (not len(before) and len(shares) == len(after)):
+        return [*shares, x.gone]
+    if not len(before):
+        return [_worst([*shares, x.gone])] * (len(after) + 1)
+    if op.type == "Transpose" and inputs[1].value is not None:
+        return [*shares[inputs[1].value], x.gone]
+    if op.type in ("ExpandDims", "Reshape", "Squeeze") and before.prod() == after.prod():
+        old, new = np.cumprod([1, *before]), np.cumprod([1, *after])
+        overlap = np.maximum.outer(new[:-1], old[:-1]) < np.minimum.outer(new[1:], old[1:])
+        return [*(_worst(shares[row]) for row in overlap), x.gone]
+    if op.type == "StridedSlice":
+        return _sliced(op, x, inputs[3].value, after)
+    if len(before) != len(after) or op.type in ("Einsum", "Reshape", "Transpose"):
+        return _by_size(x, after, is_stacked=op.type == "Pack")
+    if "MatMul" in op.type:  # The other factor gives that axis.
+        shares[-1 - index] = np.nan
+    steps = _steps(op, inputs, index, after)
+    return [*(shares if steps is None else shares * _kept(before, after, steps)), x.gone]
+
+
+def _kept(before: np.ndarray, after: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    return steps * np.nan_to_num(after / before, nan=np.inf)
+
+
+def _steps(
+    op: tf.Operation, inputs: list[_Tensor], index: int, after: np.ndarray
+) -> np.ndarray | None:
+    """How far apart the places are that it takes along each axis. None if it cuts none off."""
+    steps = np.ones(len(after))
+    if op.type in _WINDOWS | _TRANSPOSED:
         steps = np.array(op.get_attr("strides"), float) ** (-1 if op.type in _TRANSPOSED else 1)
-        is_first = op.node_def.attr["data_format"].s.startswith(b"NC")
-        spatial = slice(2, None) if is_first else slice(1, -1)
-    elif op.type in _BLOCKS:
-        block = tf.get_static_value(op.inputs[1])
-        steps[1 : 1 + len(block)] = np.array(block, float) ** _BLOCKS[op.type]
-    elif op.type == "StridedSlice":
-        given = np.abs(tf.get_static_value(op.inputs[3]))
-        mask = op.get_attr("ellipsis_mask")
-        at = mask.bit_length() if mask else len(given)
-        steps = np.insert(given, at, [1] * (rank - len(given)))
-    elif op.type == "GatherV2":
-        axis = tf.get_static_value(op.inputs[2])
-        steps[axis] = (x.shape[axis] or 1) / (y.shape[axis] or 1)
-        with contextlib.suppress(ValueError):  # Places that the data choose are no fixed crop.
-            at = np.unique(trace.evaluate(op.inputs[1], {}))
-            steps[axis] = (np.ptp(at) + np.diff(at).min()) / (y.shape[axis] or 1)
-    ratios = [b * step / a if a and b else 1 for a, b, step in zip(x.shape, y.shape, steps)]  # noqa: B905
-    return np.array([*[1] * _AXES, *ratios[spatial]][-_AXES:])
+        steps[1 if op.node_def.attr["data_format"].s.startswith(b"NC") else -1] = np.nan
+    elif op.type in _BLOCKS and (block := inputs[1].value) is not None:
+        steps[: 1 + len(block)] = [np.nan, *block.astype(float) ** _BLOCKS[op.type]]
+    elif op.type == "ScaleAndTranslate" and (scale := inputs[2].value) is not None:
+        steps[1:3] = 1 / scale
+    elif op.type == "GatherV2" and index == 0 and (places := inputs[1].value) is not None:
+        at, axis = np.unique(places), inputs[2].value
+        steps[axis] = (np.ptp(at) + min(np.diff(at), default=1)) / after[axis]
+    elif op.type not in _CUTS:  # Places that the data choose for a gather are no fixed crop.
+        return None
+    return steps
+
+
+def _sliced(
+    op: tf.Operation, x: _Tensor, steps: np.ndarray | None, after: np.ndarray
+) -> list[float]:
+    """Each entry of the index is a range of an axis, one place of it, a new axis or `...`."""
+    if steps is None:
+        return [np.inf] * (len(after) + 1)
+    dots, new, one = (op.get_attr(f"{n}_mask") for n in ("ellipsis", "new_axis", "shrink_axis"))
+    entries = [(abs(step), new >> i & 1, one >> i & 1) for i, step in enumerate(steps)]
+    at = dots.bit_length() - 1 if dots else len(entries)
+    del entries[at : at + 1]
+    entries[at:at] = [(1, 0, 0)] * (len(x.shares) + new.bit_count() - len(entries))
+    apart, is_new, is_one = np.array(entries).T
+    stays, shares = is_one[is_new == 0] == 0, np.full(len(after), np.nan)
+    is_old, own = is_new[is_one == 0] == 0, np.array(x.shares)
+    shares[is_old] = own[stays] * _kept(x.dims[stays], after[is_old], apart[is_new == 0][stays])
+    return [*shares, _worst([*own[~stays], x.gone])]
+
+
+def _by_size(x: _Tensor, after: np.ndarray, is_stacked: bool) -> list[float]:
+    """An axis is taken for the one of its size in its place, or else for any other of its size."""
+    shares, alike = np.array(x.shares), np.equal.outer(after, x.dims)
+    for axis in np.flatnonzero(alike.diagonal()):
+        alike[axis], alike[:, axis], alike[axis, axis] = False, False, True
+    lost = _worst(shares[~alike.any(0)])
+    other = x.gone if is_stacked else lost
+    return [*(_worst(shares[row]) if row.any() else other for row in alike), _worst([lost, x.gone])]

@@ -116,11 +116,11 @@ class Network:
             return self._facts[key]
 
     def forms(
-        self, specs: Specs, places: dict[int, slice]
+        self, specs: Specs, shifted: Sequence[Sequence[int]]
     ) -> tuple[list[tuple[int, ...]], list[outputs.Form]]:
         """The shapes of flat trial inputs like `specs`, and the forms of their outputs.
 
-        `places` is as `coverage.of_outputs` takes it.
+        `shifted` has the axes of each input along which their coverage is wanted.
         """
 
         def sized(unit: int) -> Specs:
@@ -143,7 +143,7 @@ class Network:
                 for y in trace.outputs:
                     y.shape[1:].assert_is_fully_defined()
                 maps = [outputs.unflattened(trace, y) for y in trace.outputs]
-                shares = coverage.of_outputs(trace, places)
+                shares = coverage.of_outputs(trace, shifted)
             except Exception:  # The user's code may need real values, or hide its sizes.
                 function(probe.ones_like(given := sized(_RUN_SIZE)))
                 maps = [None] * len(keras.tree.flatten(found[-1]))

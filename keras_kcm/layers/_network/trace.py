@@ -23,7 +23,7 @@ _BODIES = {
     "While": ("body",),
     "If": ("then_branch", "else_branch"),
 }
-_READ_NO_VALUES = {"OnesLike", "Rank", "Shape", "Size", "ZerosLike"}
+READ_NO_VALUES = {"OnesLike", "Rank", "Shape", "Size", "ZerosLike"}
 FAILURES = ValueError, tf.errors.OpError  # Of `Trace.evaluate`.
 Result = TypeVar("Result")
 
@@ -151,8 +151,11 @@ class Trace:
                 self._bodies.setdefault(op, []).append(body)
                 given = op.inputs[len(op.inputs) - len(body.inputs) :]
                 pairs = [*zip(given, body.inputs, strict=True)]
-                pairs += zip(body.outputs, op.outputs, strict=False)
-                self._earlier |= {id(later): earlier for earlier, later in pairs}
+                for earlier, later in pairs:  # A later call may read this one's result: a cycle.
+                    self._earlier.setdefault(id(later), earlier)
+                results = [*zip(body.outputs, op.outputs, strict=False)]
+                self._earlier |= {id(later): earlier for earlier, later in results}
+                pairs += results
                 if kind(op) == "While":
                     pairs += zip(body.outputs, body.inputs, strict=True)
                 for earlier, later in pairs:
@@ -189,7 +192,7 @@ class Trace:
             if not calls or not all(blocks(tensor, op) for op in calls):
                 pending += later
             for op in tensor.consumers():
-                if op not in calls and op.type not in _READ_NO_VALUES and not blocks(tensor, op):
+                if op not in calls and op.type not in READ_NO_VALUES and not blocks(tensor, op):
                     pending += [y for y in op.outputs if any_dtype or _holds_floats(y)]
         return found
 
