@@ -93,8 +93,7 @@ class Candidate:
 def _covering(noise: Noise) -> int:
     """A shift adds an image's four diagonals: to `Flip()`'s two views, or in place of the plain."""
     kinds = {type(part) for part in noise.parts if not part.additive}
-    rounds = 1 if Shift not in kinds else 3 if kinds - {Shift, Resize} else 2
-    return rounds * stored_views.covering(noise)
+    return stored_views.covering(noise, shifts=True) * (2 if kinds - {Resize} == {Shift} else 1)
 
 
 def _in_brief(noise: Any) -> str:

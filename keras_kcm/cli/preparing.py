@@ -50,6 +50,8 @@ def prepare(args: argparse.Namespace, options: Options, record: Json) -> Problem
     for line in _advice(options, data):
         say(line, place.is_chief)
     problem = Problem.of(options, data, place, preset)
+    if (used := problem.examples.rows("train")) != len(data.train):
+        say(f"Training on {used:,} of the {len(data.train):,} training examples.", place.is_chief)
     if preset:
         say(_what_trains(problem, preset), place.is_chief)
     if problem.is_own and len(data.example_shape) == 3:

@@ -52,6 +52,7 @@ class KernelConvoluted(SeededLayer):
             averages all N, and the gradient stays unbiased. Default: all.
         inference_samples: The draws averaged at inference. Default: `num_samples`, rounded up so
             that stored offsets come in pairs, and every flip, turn and size comes equally often.
+            In an `inference_noise`, a `Shift` beside a flip or turn triples that unit.
         sampling: `"iid"`, `"antithetic"` (pairs u, -u; for symmetric noise and an even N) or
             `"sobol"` (scrambled; for few dimensions).
         share_noise: Use one set of draws for the whole batch, as the paper's Algorithm 1 does.
@@ -128,7 +129,7 @@ class KernelConvoluted(SeededLayer):
         self._step = _Untracked(threading.local())  # Each replica traces in a thread of its own.
         self._input_dtypes = _Untracked(None)
         self._offsets: dict[str, offsets.Offsets] = {}
-        self.inference_draws = options.inference_draws(self)
+        self.inference_draws = options.inference_draws(self, is_apart=self._served.value != SAME)
         options.check(self, serves_none=self._served.value is None)
         # XLA cannot compile a preprocessor, drops the check of TF32's rounding, and skips no row.
         self.supports_jit = not (has_preprocessor(layer) or tf32.is_on()) and early_exit is None

@@ -19,12 +19,17 @@ from keras_kcm.noise.transformations import Flip, Rotate90, Shift, View
 _Pair = tuple[dict[type, Any], dict[type, Any]]
 
 
-def covering(noise: Noise) -> int:
-    """The number of draws that has each combination of its flips, turns and sizes."""
+def covering(noise: Noise, shifts: bool = False) -> int:
+    """The number of draws that has each combination of its flips, turns and sizes.
+
+    Where it flips or turns, those draws are not shifted. `shifts` adds twice as many that are.
+    """
     sizes = math.prod(len(part.factors) for part in noise.parts if isinstance(part, Resize))
     if isinstance(noise, Resize):
         return sizes
-    return 2 * max(len(_orientations(noise, lambda view: view.stated_axes)), 1) * sizes
+    pairs = len(_orientations(noise, lambda view: view.stated_axes))
+    rounds = 3 if shifts and any(isinstance(part, Shift) for part in noise.parts) else 1
+    return 2 * max(pairs * rounds, 1) * sizes
 
 
 def draws(noise: Noise, example_shape: Shape, count: int) -> dict[View, np.ndarray]:

@@ -46,6 +46,12 @@ def test_train_leaves_a_model_that_scores_as_reported(trained):
     assert [row["epoch"] for row in read(trained / "history.json")] == [1, 2, 3]
 
 
+def test_a_run_on_some_of_the_examples_says_how_many(tmp_path, capsys):
+    options = ["--train-size", 100, "--validation", 0.2, "--epochs", 1, "--rule", "erm"]
+    assert run("train", "--data", "moons", *options, "--out", tmp_path) == 0
+    assert "Training on 80 of the 374 training examples." in capsys.readouterr().out
+
+
 def test_a_finished_run_is_replaced_only_on_request(trained, tmp_path, capsys):
     folder = shutil.copytree(trained, tmp_path / "run")
     (folder / "notes.txt").write_text("mine")

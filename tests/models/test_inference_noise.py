@@ -35,6 +35,12 @@ def test_views_act_on_the_input_and_at_inference_alone(at):
     np.testing.assert_allclose(model(IMAGES, training=True), base(IMAGES), atol=1e-6)
 
 
+def test_a_shift_that_is_for_inference_is_used_by_default():
+    base = convnet()
+    model = kcm.KCM(base, inference_noise=Compose(Flip(), Shift(1)))
+    np.testing.assert_allclose(model(IMAGES), six_views(base, IMAGES), atol=1e-5)
+
+
 @pytest.mark.parametrize("inference", ["fixed", "random"])
 def test_its_additive_part_stays_at_the_cut(inference, tmp_path):
     base, offset = convnet(), np.float32([0.5, -1, 2])

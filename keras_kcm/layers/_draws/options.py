@@ -10,10 +10,13 @@ from keras_kcm.noise import Resize, stored_views
 from keras_kcm.noise.config import parts_of
 
 
-def inference_draws(layer: Any) -> int:
-    """By default a whole number of rounds of what stored draws go through."""
+def inference_draws(layer: Any, is_apart: bool) -> int:
+    """By default a whole number of rounds of what stored draws go through.
+
+    A shift in an `inference_noise` that `is_apart` from training's can act only in those draws.
+    """
     noises = filter(None, keras.tree.flatten(layer.inference_noise))
-    rounds = [stored_views.covering(noise) for noise in noises if not noise.additive]
+    rounds = [stored_views.covering(noise, is_apart) for noise in noises if not noise.additive]
     rounds += [2 for part in parts_of(layer.inference_noise) if part.additive and part.symmetric]
     unit = math.lcm(*rounds) if layer.inference == "fixed" else 1
     return layer.inference_samples or unit * math.ceil(layer.num_samples / unit)
