@@ -47,7 +47,7 @@ def test_train_leaves_a_model_that_scores_as_reported(trained):
 
 
 def test_a_run_on_some_of_the_examples_says_how_many(tmp_path, capsys):
-    options = ["--train-size", 100, "--validation", 0.2, "--epochs", 1, "--rule", "erm"]
+    options = ["--train-size", 80, "--epochs", 1, "--rule", "erm"]
     assert run("train", "--data", "moons", *options, "--out", tmp_path) == 0
     assert "Training on 80 of the 374 training examples." in capsys.readouterr().out
 

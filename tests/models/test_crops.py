@@ -7,6 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 import keras_kcm as kcm
+from keras_kcm.layers._network import sizes
+from keras_kcm.layers._network.trace import run_operation
 from keras_kcm.noise import Flip, Shift
 from tests.models.test_aligned import RNG, in_plain_numpy, segmenter
 
@@ -180,6 +182,11 @@ CROP, SWAP = layers.Cropping2D(4), layers.Permute((3, 1, 2))
         ((16, 16, 2), lambda: [in_a_branch(tf.identity, middle)]),
         ((16, 16, 2), lambda: [twice(CROP)]),
         ((16, 16, 2), lambda: [of(doubled)]),
+        ((16, 2), lambda: [layers.Conv1D(1, 2, 1, "causal", None, 16), layers.Cropping1D(4)]),
+        ((16, 16, 2), lambda: [CROP, layers.Conv2D(1, 3, padding="same", dilation_rate=8)]),
+        ((16, 16, 2), lambda: [of(lambda y: CROP(y) * tf.reduce_max(y))]),
+        ((16, 16, 2), lambda: [of(lambda y: tf.identity_n([CROP(y), y])[0])]),
+        ((16, 16, 2), lambda: [of(lambda y: tf.nn.max_pool_with_argmax(y, 9, 1, "VALID")[0])]),
         (
             (16, 16, 2),
             lambda: [
@@ -196,6 +203,36 @@ def test_no_later_step_hides_a_crop(shape, last):
         kcm.KCM(
             segmenter(*last(), shape=shape), Shift(4, axes=range(1, len(shape))), outputs="aligned"
         )
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda part, x: layers.MultiHeadAttention(1, 4)(part, x),
+        lambda part, x: layers.GRU(3, return_sequences=True)(part, layers.GRU(3)(x)),
+    ],
+)
+def test_a_crop_that_reads_the_whole_input_is_a_crop(read):
+    x = keras.Input((32, 2))
+    with pytest.raises(ValueError, match="a crop, of 50%"):
+        kcm.KCM(keras.Model(x, read(x[:, 16:], x)), Shift(4, axes=1), outputs="aligned")
+
+
+def test_the_trial_size_computes_nothing_large(monkeypatch):
+    def with_positions(y):
+        places = tf.sin(tf.range(tf.size(y), dtype="float32"))
+        return y + tf.reshape(places, tf.shape(y))
+
+    def run(op, values):
+        found = run_operation(op, values)
+        counts.extend(y.shape.num_elements() for y in found if not tf.is_symbolic_tensor(y))
+        return found
+
+    counts = []
+    monkeypatch.setattr(sizes, "run_operation", run)
+    base = segmenter(layers.Lambda(with_positions, lambda shape: shape), shape=(None, None, 2))
+    assert kcm.KCM(base, inference_noise=Shift(2), outputs="aligned").built
+    assert 0 < max(counts) < 1e5
 
 
 @pytest.mark.parametrize("padding", ["same", "valid"])
@@ -219,6 +256,17 @@ def test_an_export_for_any_size_is_read_at_the_size_that_it_is_given(padding, tm
         ((2, 8, 8, 1), (2, 3), lambda: [layers.ConvLSTM2D(2, 1, return_sequences=True)]),
         ((8, 2), (1,), lambda: [of(lambda y: y @ tf.transpose(y[:, :3], (0, 2, 1)))]),
         ((8, 8, 2), (1, 2), lambda: [layers.Resizing(7, 7, antialias=True), layers.Resizing(8, 8)]),
+        ((8, 8, 3), (1, 2), lambda: [layers.Conv2D(4, 1), layers.GroupNormalization(2)]),
+        (
+            (8, 8, 3),
+            (1, 2),
+            lambda: [
+                layers.Conv2D(48, 4, 4),
+                layers.Reshape((2, 2, 4, 4, 3)),
+                layers.Permute((1, 3, 2, 4, 5)),
+                layers.Reshape((8, 8, 3)),
+            ],
+        ),
         ((8, 32, 1), (2,), lambda: [layers.Conv2D(4, (8, 1))]),
         ((8, 2), (1,), lambda: [layers.Bidirectional(layers.LSTM(2, return_sequences=True))]),
         (

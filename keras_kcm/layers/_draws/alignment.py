@@ -4,7 +4,7 @@ import enum
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -182,6 +182,9 @@ class Alignment:
             if kind == "invariant":
                 continue
             found = Map.of(form, given, self._moved, image)
+            if found is None and len(form.shape) == len(given) < len(form.unflattened or ()):
+                # It was put together from patches or groups, and not flattened.
+                found = Map.of(replace(form, unflattened=None), given, self._moved, image)
             strides = [found and found.strides[axis] for axis in self._axes.get(Rotate90, ())]
             if found is None or len(set(strides)) > 1:
                 raise ValueError(
@@ -189,7 +192,8 @@ class Alignment:
                     f"for a trial input of {given[1:]}, and must have the input's axes in their "
                     "order, with no transpose, at its size or one whole fraction of it. "
                     'If it is not a map, state it as "invariant" in a dict or list of `outputs`. '
-                    "If the network crops, pad its output to the input's size. Coordinates, and "
+                    "If the network crops, pad its output to the input's size, and if it takes "
+                    "only some sizes, declare one of them in its `keras.Input`. Coordinates, and "
                     "maps that are larger than the input, are not supported."
                 )
             self.maps[index] = found
@@ -285,7 +289,8 @@ def _require_whole(form: Form, stride: int, pixels: int, is_fixed: bool) -> None
         raise ValueError(
             f"The output '{form.name}' may be a crop of the input, which `Shift` could not move "
             "back: the network cannot be traced, runs Python code, or resamples its map by a box "
-            "or an affine transform. Wrap the model up to that step, or leave `Shift` out."
+            "or an affine transform. Wrap the model up to that step, give it and any export within "
+            "it a fixed input size, or leave `Shift` out."
         )
     if pixels / stride * error > 0.499:
         kind = "a crop, of" if share < 1 else "padded, to"

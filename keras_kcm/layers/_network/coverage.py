@@ -7,7 +7,7 @@ and infinity one whose extent is unknown.
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
@@ -16,9 +16,9 @@ from keras_kcm.layers._network import sizes
 from keras_kcm.layers._network.trace import READ_NO_VALUES, Trace, kind
 
 _WINDOWS = {"AvgPool", "AvgPool3D", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "MaxPool"}
-_WINDOWS |= {"ExtractImagePatches", "MaxPool3D"}
+_WINDOWS |= {"Dilation2D", "ExtractImagePatches", "MaxPool3D", "MaxPoolWithArgmax"}
 _TRANSPOSED = {"Conv2DBackpropInput", "Conv3DBackpropInputV2"}
-_BLOCKS = {"SpaceToBatchND": 1, "BatchToSpaceND": -1}  # A dilated convolution lies between them.
+_DILATED = {"Cast", "ExpandDims", "Squeeze", *_WINDOWS}  # From SpaceToBatchND to BatchToSpaceND.
 _CUTS = {"ConcatV2", "MirrorPad", "Pad", "PadV2", "Slice", "Split", "SplitV"}
 # These may take any part of a map, whatever their shapes are.
 _OPAQUE = {"CropAndResize", "EagerPyFunc", "ImageProjectiveTransformV3", "PyFunc"}
@@ -81,7 +81,16 @@ def _follow(trace: Trace, graph: tf.Graph, seen: dict[int, _Tensor]) -> None:
     """Adds every tensor of `graph` to `seen`, by its `id`."""
     for op in graph.get_operations():
         inputs = [seen.get(id(x)) or _Tensor(sizes.spec_of(x)) for x in op.inputs]
-        outputs = _called(trace, op, inputs) if trace.bodies(op) else _made(op, inputs)
+        if trace.bodies(op):
+            outputs = _called(trace, op, inputs)
+        elif op.type == "IdentityN":
+            outputs = inputs
+        else:
+            known = sizes.inferred(op, [x.known for x in inputs])
+            if op.type == "BatchToSpaceND":  # A dilated convolution is taken as one step.
+                *_, start = trace.history(op.inputs[0], _DILATED)
+                inputs = [seen[id(x)] for x in start.op.inputs[:1] if id(x) in seen]
+            outputs = _made(op, inputs, known)
         for y, found in zip(op.outputs, outputs, strict=False):
             seen.setdefault(id(y), found)
 
@@ -91,8 +100,8 @@ def _called(trace: Trace, op: tf.Operation, inputs: list[_Tensor]) -> list[_Tens
     bodies, each = trace.bodies(op), []
     if kind(op) == "If" and inputs[0].value is not None:
         bodies = [bodies[0 if inputs[0].value else 1]]
-    if kind(op) == "While":  # Its values hold for the first step alone.
-        inputs = [replace(x, known=sizes.spec_of(x.known)) for x in inputs]
+    if kind(op) == "While":  # Its values hold for the first step alone, and its steps are its own.
+        inputs = [_Tensor(sizes.spec_of(x.known), x.shares) for x in inputs]
     for body in bodies:
         given = inputs[len(inputs) - len(body.inputs) :]
         seen = dict(zip(map(id, body.inputs), given, strict=True))
@@ -104,8 +113,8 @@ def _called(trace: Trace, op: tf.Operation, inputs: list[_Tensor]) -> list[_Tens
     ]
 
 
-def _made(op: tf.Operation, inputs: list[_Tensor]) -> list[_Tensor]:
-    outputs = [_Tensor(y) for y in sizes.inferred(op, [x.known for x in inputs])]
+def _made(op: tf.Operation, inputs: list[_Tensor], known: list[sizes.Known]) -> list[_Tensor]:
+    outputs = list(map(_Tensor, known))
     sources = [i for i, x in enumerate(inputs) if not np.isnan([*x.shares, x.gone]).all()]
     if not sources or op.type in READ_NO_VALUES:
         return outputs
@@ -132,7 +141,7 @@ def _carried(op: tf.Operation, inputs: list[_Tensor], index: int, after: np.ndar
         return [x.gone, *shares, x.gone]
     if op.outputs[0].dtype == tf.variant or (not len(before) and len(shares) == len(after)):
         return [*shares, x.gone]
-    if not len(before):
+    if x.known.shape.rank is None or x.known.dtype == tf.variant:
         return [_worst([*shares, x.gone])] * (len(after) + 1)
     if op.type == "Transpose" and inputs[1].value is not None:
         return [*shares[inputs[1].value], x.gone]
@@ -142,8 +151,10 @@ def _carried(op: tf.Operation, inputs: list[_Tensor], index: int, after: np.ndar
         return [*(_worst(shares[row]) for row in overlap), x.gone]
     if op.type == "StridedSlice":
         return _sliced(op, x, inputs[3].value, after)
+    if not len(before):
+        return [np.nan] * (len(after) + 1)
     if len(before) != len(after) or op.type in ("Einsum", "Reshape", "Transpose"):
-        return _by_size(x, after, is_stacked=op.type == "Pack")
+        return _by_size(x, after, op.type)
     if "MatMul" in op.type:  # The other factor gives that axis.
         shares[-1 - index] = np.nan
     steps = _steps(op, inputs, index, after)
@@ -162,8 +173,8 @@ def _steps(
     if op.type in _WINDOWS | _TRANSPOSED:
         steps = np.array(op.get_attr("strides"), float) ** (-1 if op.type in _TRANSPOSED else 1)
         steps[1 if op.node_def.attr["data_format"].s.startswith(b"NC") else -1] = np.nan
-    elif op.type in _BLOCKS and (block := inputs[1].value) is not None:
-        steps[: 1 + len(block)] = [np.nan, *block.astype(float) ** _BLOCKS[op.type]]
+    elif op.type == "BatchToSpaceND":
+        steps[-1] = np.nan
     elif op.type == "ScaleAndTranslate" and (scale := inputs[2].value) is not None:
         steps[1:3] = 1 / scale
     elif op.type == "GatherV2" and index == 0 and (places := inputs[1].value) is not None:
@@ -192,11 +203,11 @@ def _sliced(
     return [*shares, _worst([*own[~stays], x.gone])]
 
 
-def _by_size(x: _Tensor, after: np.ndarray, is_stacked: bool) -> list[float]:
+def _by_size(x: _Tensor, after: np.ndarray, made_by: str) -> list[float]:
     """An axis is taken for the one of its size in its place, or else for any other of its size."""
     shares, alike = np.array(x.shares), np.equal.outer(after, x.dims)
     for axis in np.flatnonzero(alike.diagonal()):
         alike[axis], alike[:, axis], alike[axis, axis] = False, False, True
     lost = _worst(shares[~alike.any(0)])
-    other = x.gone if is_stacked else lost
+    other = {"Pack": x.gone, "Einsum": np.nan}.get(made_by, lost)
     return [*(_worst(shares[row]) if row.any() else other for row in alike), _worst([lost, x.gone])]

@@ -10,7 +10,7 @@ from keras_kcm.layers._network.trace import run_operation
 
 # The value of a tensor that holds sizes, indices or the like; of any other, its shape and dtype.
 Known: TypeAlias = tf.Tensor | tf.TensorSpec
-_SMALL = 64  # Enough for a table of paddings.
+_SMALL = 2**14  # Enough for the indices of an axis.
 
 
 def inferred(op: tf.Operation, inputs: Sequence[Known]) -> list[Known]:
@@ -20,16 +20,16 @@ def inferred(op: tf.Operation, inputs: Sequence[Known]) -> list[Known]:
         return specs
     if op.type == "Shape" and inputs[0].shape.is_fully_defined():
         return [tf.constant(inputs[0].shape, specs[0].dtype)]
-    is_small = all(y.shape.rank == 1 or 0 < (y.shape.num_elements() or 0) <= _SMALL for y in specs)
     # Not every operation can be run apart from its graph, and then its own shapes stand.
     with contextlib.suppress(Exception):
-        if is_small and all(isinstance(x, tf.Tensor) for x in inputs):
-            return run_operation(op, inputs)
         if not all(y.shape.is_fully_defined() for y in specs):
             with tf.Graph().as_default():
                 again = run_operation(op, [_stand_in(x) for x in inputs])
             pairs = zip(specs, again, strict=True)
-            return [tf.TensorSpec(y.shape.merge_with(z.shape), y.dtype) for y, z in pairs]
+            specs = [tf.TensorSpec(y.shape.merge_with(z.shape), y.dtype) for y, z in pairs]
+        is_small = all(y.shape.num_elements() in range(_SMALL) for y in specs)
+        if is_small and all(isinstance(x, tf.Tensor) for x in inputs):
+            return run_operation(op, inputs)
     return specs
 
 
