@@ -1,5 +1,6 @@
 """For each operation that is known to treat rows alone, the axis on which it leaves them."""
 
+import itertools
 import string
 from collections.abc import Callable, Sequence
 
@@ -165,24 +166,29 @@ def _listed(op: tf.Operation, positions: Sequence[int | None], axis: int) -> int
 
 
 def _sliced(op: tf.Operation, axis: int, rank: int, value: Value) -> int:
-    names = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
-    masks = {name: op.get_attr(f"{name}_mask") for name in names}
-    count, read, written = op.inputs[1].shape[0], 0, 0
-    for index in range(count):
-        has = {name for name, mask in masks.items() if mask >> index & 1}
-        if "ellipsis" in has:
-            span = rank - (count - 1 - masks["new_axis"].bit_count())
-            if axis < read + span:
-                break
-            read, written = read + span, written + span
-        elif "new_axis" in has:
-            written += 1
-        elif read == axis:
-            _require(has == {"begin", "end"} and value(3)[index] == 1)
-            break
+    entry, written = through_slice(op, rank)[axis]
+    if entry is not None:
+        is_whole = (op.get_attr("begin_mask") & op.get_attr("end_mask")) >> entry & 1
+        _require(is_whole and written is not None and value(3)[entry] == 1)
+    return written or 0
+
+
+def through_slice(op: tf.Operation, rank: int) -> list[tuple[int | None, int | None]]:
+    """For each axis of a `StridedSlice`'s input, its entry in the index and its axis in the output.
+
+    The first is None if the index does not name it, and the second if one place of it is taken.
+    """
+    dots, new, one = (op.get_attr(f"{n}_mask") for n in ("ellipsis", "new_axis", "shrink_axis"))
+    count, written = op.inputs[1].shape[0], itertools.count()
+    found: list[tuple[int | None, int | None]] = []
+    for entry in range(count):
+        if dots >> entry & 1:
+            found += [(None, next(written)) for _ in range(rank - count + 1 + new.bit_count())]
+        elif new >> entry & 1:
+            next(written)
         else:
-            read, written = read + 1, written + ("shrink_axis" not in has)
-    return written + axis - read
+            found.append((entry, None if one >> entry & 1 else next(written)))
+    return found + [(None, next(written)) for _ in range(rank - len(found))]
 
 
 def _axes(axes: np.ndarray | int, rank: int) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kcm.layers._network import sizes
+from keras_kcm.layers._network.axes import through_slice
 from keras_kcm.layers._network.trace import READ_NO_VALUES, Trace, kind
 
 _WINDOWS = {"AvgPool", "AvgPool3D", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "MaxPool"}
@@ -54,7 +55,8 @@ def of_outputs(trace: Trace, shifted: Sequence[Collection[int]]) -> list[float]:
         if axes and x is not None
     }
     starts = [np.array(x.shares) for x in seen.values()]
-    _follow(trace, trace.graph, seen)
+    if starts:
+        _follow(trace, trace.graph, seen)
 
     def share(y: tf.Tensor) -> float:
         own = np.array(seen[id(y)].shares if id(y) in seen else [])
@@ -161,7 +163,7 @@ def _carried(op: tf.Operation, inputs: list[_Tensor], index: int, after: np.ndar
     return [*(shares if steps is None else shares * _kept(before, after, steps)), x.gone]
 
 
-def _kept(before: np.ndarray, after: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _kept(before: np.ndarray, after: np.ndarray, steps: np.ndarray | float) -> np.ndarray:
     return steps * np.nan_to_num(after / before, nan=np.inf)
 
 
@@ -188,19 +190,16 @@ def _steps(
 def _sliced(
     op: tf.Operation, x: _Tensor, steps: np.ndarray | None, after: np.ndarray
 ) -> list[float]:
-    """Each entry of the index is a range of an axis, one place of it, a new axis or `...`."""
     if steps is None:
         return [np.inf] * (len(after) + 1)
-    dots, new, one = (op.get_attr(f"{n}_mask") for n in ("ellipsis", "new_axis", "shrink_axis"))
-    entries = [(abs(step), new >> i & 1, one >> i & 1) for i, step in enumerate(steps)]
-    at = dots.bit_length() - 1 if dots else len(entries)
-    del entries[at : at + 1]
-    entries[at:at] = [(1, 0, 0)] * (len(x.shares) + new.bit_count() - len(entries))
-    apart, is_new, is_one = np.array(entries).T
-    stays, shares = is_one[is_new == 0] == 0, np.full(len(after), np.nan)
-    is_old, own = is_new[is_one == 0] == 0, np.array(x.shares)
-    shares[is_old] = own[stays] * _kept(x.dims[stays], after[is_old], apart[is_new == 0][stays])
-    return [*shares, _worst([*own[~stays], x.gone])]
+    shares, gone = [np.nan] * len(after), []
+    for axis, (entry, written) in enumerate(through_slice(op, len(x.shares))):
+        if written is None:
+            gone.append(x.shares[axis])
+        else:
+            step = 1 if entry is None else abs(steps[entry])
+            shares[written] = x.shares[axis] * float(_kept(x.dims[axis], after[written], step))
+    return [*shares, _worst([*gone, x.gone])]
 
 
 def _by_size(x: _Tensor, after: np.ndarray, made_by: str) -> list[float]:
